@@ -1,0 +1,50 @@
+PYTHON ?= python3
+DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+SOURCES := CMakeLists.txt $(shell find include src python -type f -not -name '*.pyc')
+CXX_FILES = $(shell git ls-files '*.h' '*.cpp' '*.cuh' '*.cu')
+
+.PHONY: all demo test test-programs lint format clean
+
+all: build/installed
+
+demo: all
+	$(BIN)/nybble generate $(DEMO_MODEL) --quantize w4a16 --prompt "Why is the sky blue?"
+
+test: test-programs .venv/group-test
+	build/tests/cpp/nybble_tests --gtest_brief=1
+	$(BIN)/pytest
+
+lint: test-programs .venv/group-lint
+	clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	git ls-files '*.cpp' | xargs -P "$$(nproc)" -n 1 clang-tidy --quiet -p build
+
+format: .venv/group-lint
+	clang-format -i $(CXX_FILES)
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+clean:
+	rm -rf build
+
+.venv/created:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	touch $@
+
+.venv/group-%: pyproject.toml .venv/created
+	$(BIN)/python -m pip install --quiet --group $*
+	touch $@
+
+build/installed: .venv/group-build $(SOURCES)
+	$(BIN)/python -m pip install --no-build-isolation --quiet --editable .
+	touch $@
+
+test-programs: build/installed
+	$(BIN)/cmake -S . -B build -DNYBBLE_BUILD_TESTS=ON -DNYBBLE_BUILD_BENCHMARKS=ON --log-level=WARNING
+	$(BIN)/cmake --build build --target all nybble_tests

@@ -1,0 +1,2 @@
+add_executable(linear_plans linear_plans.cpp)
+target_link_libraries(linear_plans PRIVATE nybble nybble_internal)

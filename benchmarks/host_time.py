@@ -1,0 +1,42 @@
+"""The host's time for one eager call of `nybble.linear`, beside aten operators, in microseconds."""
+
+import time
+from collections.abc import Callable
+from statistics import median
+
+import torch
+
+import nybble
+
+CALLS = 200  # Few enough that the GPU's queue never fills.
+
+
+def host_us(call: Callable[[], object]) -> float:
+    seconds = []
+    for _ in range(30):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(CALLS):
+            call()
+        seconds.append(time.perf_counter() - start)
+    return median(seconds) / CALLS * 1e6
+
+
+@torch.inference_mode()
+def main() -> None:
+    dense = torch.randn(4096, 4096, dtype=torch.bfloat16, device="cuda")
+    w = nybble.quantize(dense)
+    x, out = dense[:1].clone(), dense[:1].clone()
+    calls: dict[str, Callable[[], object]] = {
+        "torch.add": lambda: torch.add(x, x),
+        "torch.ops.aten.add": lambda: torch.ops.aten.add.Tensor(x, x),
+        "F.linear": lambda: torch.nn.functional.linear(x, dense),
+        "nybble.linear": lambda: nybble.linear(x, w),
+        "nybble.linear(out=)": lambda: nybble.linear(x, w, out=out),
+    }
+    for name, call in calls.items():
+        print(f"{name:24}{host_us(call):6.2f}")
+
+
+if __name__ == "__main__":
+    main()

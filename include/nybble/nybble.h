@@ -1,0 +1,7 @@
+#pragma once
+
+#include "nybble/device.h"
+#include "nybble/error.h"
+#include "nybble/linear.h"
+#include "nybble/tensor.h"
+#include "nybble/weight.h"

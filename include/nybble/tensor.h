@@ -1,0 +1,56 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <ostream>
+#include <type_traits>
+
+#include "nybble/device.h"
+
+namespace nybble {
+
+enum class DType { kFloat16, kBFloat16, kFloat32, kUInt8 };
+
+constexpr int size_of(DType dtype) {
+  return dtype == DType::kUInt8 ? 1 : dtype == DType::kFloat32 ? 4 : 2;
+}
+
+std::ostream& operator<<(std::ostream& stream, DType dtype);
+
+/// A strided array in memory that the caller owns. Strides count elements.
+template <class Void>
+struct BasicTensorView {
+  static constexpr int kMaxRank = 4;
+
+  Void* data = nullptr;
+  DType dtype = DType::kFloat16;
+  Device device;
+  int rank = 0;
+  std::array<int64_t, kMaxRank> shape{};
+  std::array<int64_t, kMaxRank> strides{};
+
+  static BasicTensorView vector(Void* data, DType dtype, Device device, int64_t size) {
+    return {data, dtype, device, 1, {size}, {1}};
+  }
+
+  static BasicTensorView matrix(Void* data, DType dtype, Device device, int64_t rows, int64_t cols,
+                                int64_t row_stride) {
+    return {data, dtype, device, 2, {rows, cols}, {row_stride, 1}};
+  }
+
+  static BasicTensorView matrix(Void* data, DType dtype, Device device, int64_t rows,
+                                int64_t cols) {
+    return matrix(data, dtype, device, rows, cols, cols);
+  }
+
+  /// A writable view serves wherever a read-only one is asked for.
+  template <class Other, class = std::enable_if_t<std::is_const_v<Other>>>
+  operator BasicTensorView<Other>() const {
+    return {data, dtype, device, rank, shape, strides};
+  }
+};
+
+using TensorView = BasicTensorView<const void>;
+using MutableTensorView = BasicTensorView<void>;
+
+}  // namespace nybble

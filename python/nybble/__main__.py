@@ -1,0 +1,5 @@
+import sys
+
+from nybble.cli import main
+
+sys.exit(main())

@@ -1,0 +1,33 @@
+"""The `nybble` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from nybble.cli import bench, generate, info
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message}\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _Parser(prog="nybble", description="Kernels for quantized transformer inference.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in {"generate": generate, "bench": bench, "info": info}.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    try:
+        args.run(args)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        return 141
+    except (ValueError, TypeError, RuntimeError, OSError) as error:
+        print("nybble: error:", *str(error).split(), file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,114 @@
+"""Time `linear` beside the hardware's floor and torch's kernels, in microseconds."""
+
+import argparse
+import csv
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TypeVar
+
+import torch
+
+from nybble._linear import linear
+from nybble._native import resolve_device
+from nybble._quantize import SCHEMES, Scheme
+from nybble._weight import Weight
+from nybble.cli import options
+from nybble.timing import cold_copies, floor_us, time_us
+
+Kernel = Callable[[torch.Tensor], torch.Tensor]
+Operand = TypeVar("Operand", torch.Tensor, Weight)
+
+_LLAMA_8B_SHAPES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
+_COLUMNS = ["scheme", "n", "k", "m", "nybble_us", "floor_us", "torch_16bit_us", "torch_int4_us"]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--scheme", nargs="+", choices=SCHEMES, default=["w4a16"])
+    parser.add_argument(
+        "--shape",
+        nargs="+",
+        type=_shape,
+        default=_LLAMA_8B_SHAPES,
+        metavar="NxK",
+        help="outputs x inputs (default: the layers of Llama-3 8B)",
+    )
+    parser.add_argument(
+        "--tokens",
+        nargs="+",
+        type=options.positive,
+        metavar="M",
+        help="default: 1 8 16; 1 on a CPU",
+    )
+    parser.add_argument("--dtype", choices=options.DTYPES, default="bfloat16")
+    parser.add_argument("--zero-points", action="store_true", help="default: symmetric")
+    parser.add_argument("--no-torch", action="store_true", help="leave torch's kernels out")
+    parser.add_argument("--csv", action="store_true", help="print CSV instead of a table")
+    options.add_format_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    device = resolve_device(args.device)
+    write = csv.writer(sys.stdout, lineterminator="\n").writerow if args.csv else _print_aligned
+    write(_COLUMNS)
+    for name in args.scheme:
+        for shape in args.shape:
+            for row in _time_shape(name, shape, args, device):
+                write(row)
+                sys.stdout.flush()
+
+
+def _shape(text: str) -> tuple[int, int]:
+    n, separator, k = text.lower().partition("x")
+    if not separator:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as 4096x14336")
+    return options.positive(n), options.positive(k)
+
+
+def _print_aligned(cells: list[str]) -> None:
+    print(*(f"{c or '-':>{max(6, len(name))}}" for c, name in zip(cells, _COLUMNS, strict=True)))
+
+
+def _time_shape(
+    name: str, shape: tuple[int, int], args: argparse.Namespace, device: torch.device
+) -> Iterator[list[str]]:
+    n, k = shape
+    scheme = Scheme.named(name, options.group_size(args), symmetric=not args.zero_points)
+    dense = torch.randn(n, k, dtype=options.DTYPES[args.dtype], device=device) / k**0.5
+    weight = scheme.quantize(dense)
+    ours = [partial(linear, w=w) for w in _copies(weight)]
+    peers = [[], []] if args.no_torch else [_torch_16bit(dense), _torch_int4(weight)]
+    for m in args.tokens or ([1] if device.type == "cpu" else [1, 8, 16]):
+        x = torch.randn(m, k, dtype=dense.dtype, device=device)
+        nybble, *others = (
+            f"{time_us([partial(kernel, x) for kernel in kernels], device):.2f}" if kernels else ""
+            for kernels in (ours, *peers)
+        )
+        floor = floor_us(weight.nbytes + 2 * m * (n + k), 2 * m * n * k, device)
+        yield [name, str(n), str(k), str(m), nybble, f"{floor:.2f}", *others]
+
+
+def _copies(operand: Operand) -> list[Operand]:
+    return [operand.clone() for _ in range(cold_copies(operand.nbytes, operand.device))]
+
+
+def _torch_16bit(dense: torch.Tensor) -> list[Kernel]:
+    return [partial(torch.nn.functional.linear, weight=w) for w in _copies(dense)]
+
+
+def _torch_int4(weight: Weight) -> list[Kernel]:
+    """torch's own 4-bit kernel on the same codes, where it takes them."""
+    n, k = weight.shape
+    group = weight.group_size
+    usable = weight.device.type == "cuda" and weight.dtype == torch.bfloat16 and weight.bits == 4
+    if not usable or group is None or n % 8 or k % 128:
+        return []
+    codes, scales, zeros = weight.unpack()
+    packed = torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8)
+    # It computes (code - 8) * scale + offset.
+    offsets = scales * 0 if zeros is None else scales * (8 - zeros.int())
+    params = torch.stack([scales.T, offsets.T], dim=-1).contiguous()
+    return [
+        partial(torch._weight_int4pack_mm, mat2=w, qGroupSize=group, qScaleAndZeros=params.clone())
+        for w in _copies(packed)
+    ]

@@ -1,0 +1,133 @@
+#include "convert.h"
+
+#include <algorithm>
+#include <array>
+
+// Only CUDA builds of torch have this.
+extern "C" __attribute__((weak, visibility("default"))) AOTITorchError
+aoti_torch_get_current_cuda_stream(int32_t device_index, void** stream);
+
+namespace nybble::ops {
+namespace {
+
+void check_torch(AOTITorchError error, const char* action) {
+  if (error != AOTI_TORCH_SUCCESS) throw DeviceError(std::string("torch failed while ") + action);
+}
+
+struct DTypeCode {
+  DType dtype;
+  int32_t code;
+};
+
+const auto& dtype_codes() {
+  static const std::array codes{DTypeCode{DType::kBFloat16, aoti_torch_dtype_bfloat16()},
+                                DTypeCode{DType::kFloat16, aoti_torch_dtype_float16()},
+                                DTypeCode{DType::kFloat32, aoti_torch_dtype_float32()},
+                                DTypeCode{DType::kUInt8, aoti_torch_dtype_uint8()}};
+  return codes;
+}
+
+DType dtype_of(const char* name, const Tensor& tensor) {
+  int32_t code = 0;
+  check_torch(aoti_torch_get_dtype(tensor.get(), &code), "reading a dtype");
+  for (const DTypeCode& known : dtype_codes()) {
+    if (known.code == code) return known.dtype;
+  }
+  fail(name, " has dtype ", torch::headeronly::toString(tensor.scalar_type()),
+       ", but nybble takes only float16, bfloat16, float32 and uint8");
+}
+
+Device device_of(const char* name, const Tensor& tensor) {
+  if (tensor.is_cuda()) return Device::cuda(tensor.get_device_index());
+  if (!tensor.is_cpu()) fail(name, " must be on the CPU or a CUDA device");
+  return Device::cpu();
+}
+
+MutableTensorView shapeless_view(const char* name, const Tensor& tensor) {
+  return {.data = tensor.data_ptr(),
+          .dtype = dtype_of(name, tensor),
+          .device = device_of(name, tensor)};
+}
+
+}  // namespace
+
+WeightSpec to_spec(const SpecFields& fields) {
+  return {fields.at(0),
+          fields.at(1),
+          static_cast<int>(fields.at(2)),
+          static_cast<int>(fields.at(3)),
+          fields.at(4) != 0,
+          fields.at(5) != 0 ? DType::kBFloat16 : DType::kFloat16};
+}
+
+Weight to_weight(const Tensor& packed, const SpecFields& fields) {
+  const Weight weight{to_spec(fields), packed.data_ptr(), device_of("the weight", packed)};
+  if (packed.numel() != packed_bytes(weight.spec) || !packed.is_contiguous()) {
+    fail("the packed weight has ", packed.numel(), " elements, but must be ",
+         packed_bytes(weight.spec), " contiguous bytes");
+  }
+  return weight;
+}
+
+MutableTensorView to_view(const char* name, const Tensor& tensor) {
+  MutableTensorView view = shapeless_view(name, tensor);
+  const auto shape = tensor.sizes();
+  if (shape.size() > view.shape.size()) fail(name, " has ", shape.size(), " dimensions: too many");
+  view.rank = static_cast<int>(shape.size());
+  std::copy_n(shape.begin(), view.rank, view.shape.begin());
+  std::copy_n(tensor.strides().begin(), view.rank, view.strides.begin());
+  return view;
+}
+
+std::optional<MutableTensorView> to_view(const char* name, const std::optional<Tensor>& tensor) {
+  if (!tensor) return std::nullopt;
+  return to_view(name, *tensor);
+}
+
+std::optional<MutableTensorView> to_rows(const char* name, const Tensor& tensor) {
+  const auto shape = tensor.sizes();
+  const auto strides = tensor.strides();
+  if (shape.empty()) fail(name, " has 0 dimensions, but must have at least 1");
+  const int64_t cols = shape.back();
+  bool even = cols == 1 || strides.back() == 1;
+  int64_t rows = 1;
+  int64_t row_stride = cols;
+  for (size_t dim = shape.size() - 1; dim-- > 0;) {
+    if (shape[dim] == 1) continue;
+    if (rows == 1) row_stride = strides[dim];
+    even = even && strides[dim] == rows * row_stride;
+    rows *= shape[dim];
+  }
+  if (!even && rows * cols > 0) return std::nullopt;
+  const MutableTensorView view = shapeless_view(name, tensor);
+  return MutableTensorView::matrix(view.data, view.dtype, view.device, rows, cols, row_stride);
+}
+
+Tensor allocate(const std::vector<int64_t>& shape, DType dtype, Device device) {
+  std::vector<int64_t> strides(shape.size(), 1);
+  for (size_t dim = shape.size(); dim-- > 1;) {
+    strides[dim - 1] = strides[dim] * std::max<int64_t>(shape[dim], 1);
+  }
+  const auto& codes = dtype_codes();
+  const auto* known = std::find_if(codes.begin(), codes.end(),
+                                   [dtype](DTypeCode entry) { return entry.dtype == dtype; });
+  AtenTensorHandle handle = nullptr;
+  check_torch(aoti_torch_empty_strided(
+                  static_cast<int64_t>(shape.size()), shape.data(), strides.data(), known->code,
+                  device.is_cuda() ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(),
+                  device.cuda_index, &handle),
+              "allocating the result: out of memory");
+  return Tensor(handle);
+}
+
+Stream current_stream(Device device) {
+  void* stream = nullptr;
+  if (device.is_cuda()) {
+    if (aoti_torch_get_current_cuda_stream == nullptr) throw DeviceError("torch lacks CUDA");
+    check_torch(aoti_torch_get_current_cuda_stream(device.cuda_index, &stream),
+                "reading the current stream");
+  }
+  return static_cast<Stream>(stream);
+}
+
+}  // namespace nybble::ops

@@ -1,0 +1,43 @@
+// From torch's stable types to nybble's.
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <optional>
+#include <sstream>
+#include <vector>
+
+#include "nybble/nybble.h"
+
+namespace nybble::ops {
+
+using torch::stable::Tensor;
+
+/// A WeightSpec as the ops take it: n, k, bits, group size, has zero points, is bfloat16.
+using SpecFields = std::vector<int64_t>;
+
+template <class... Parts>
+[[noreturn]] void fail(const Parts&... parts) {
+  std::ostringstream text;
+  (text << ... << parts);
+  throw InvalidArgument(text.str());
+}
+
+WeightSpec to_spec(const SpecFields& fields);
+Weight to_weight(const Tensor& packed, const SpecFields& fields);
+
+/// `name` is the argument's, for errors.
+MutableTensorView to_view(const char* name, const Tensor& tensor);
+std::optional<MutableTensorView> to_view(const char* name, const std::optional<Tensor>& tensor);
+
+/// Sees `[..., cols]` as a matrix, if its rows are contiguous and evenly spaced.
+std::optional<MutableTensorView> to_rows(const char* name, const Tensor& tensor);
+
+/// An uninitialised contiguous tensor on a device.
+Tensor allocate(const std::vector<int64_t>& shape, DType dtype, Device device);
+
+/// torch's current stream.
+Stream current_stream(Device device);
+
+}  // namespace nybble::ops

@@ -1,0 +1,66 @@
+// torch.ops.nybble: making and reading packed weights, and facts about the build.
+#include <string>
+
+#include "convert.h"
+
+namespace nybble::ops {
+namespace {
+
+int64_t packed_bytes_op(const SpecFields& spec) { return packed_bytes(to_spec(spec)); }
+
+void pack_op(const Tensor& codes, const Tensor& scales, const std::optional<Tensor>& zeros,
+             const SpecFields& spec, const Tensor& packed) {
+  const MutableTensorView storage = to_view("packed", packed);
+  pack(to_spec(spec), to_view("codes", codes), to_view("scales", scales), to_view("zeros", zeros),
+       storage, current_stream(storage.device));
+}
+
+void quantize_op(const Tensor& values, const SpecFields& spec, const Tensor& packed) {
+  const TensorView weight = to_view("weight", values);
+  quantize(to_spec(spec), weight, to_view("packed", packed), current_stream(weight.device));
+}
+
+void unpack_op(const Tensor& packed, const SpecFields& spec, const Tensor& codes,
+               const Tensor& scales, const Tensor& zeros) {
+  const Weight weight = to_weight(packed, spec);
+  unpack(weight, to_view("codes", codes), to_view("scales", scales), to_view("zeros", zeros),
+         current_stream(weight.device));
+}
+
+void dequantize_op(const Tensor& packed, const SpecFields& spec, const Tensor& out) {
+  const Weight weight = to_weight(packed, spec);
+  dequantize(weight, to_view("the result", out), current_stream(weight.device));
+}
+
+std::string backend_op(int64_t cuda_index) {
+  std::ostringstream name;
+  name << backend_for(Device{static_cast<int>(cuda_index)});
+  return name.str();
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(nybble, library) {
+  library.def("packed_bytes(int[] spec) -> int");
+  library.def(
+      "pack(Tensor codes, Tensor scales, Tensor? zeros, int[] spec, Tensor(a!) packed) -> ()");
+  library.def("quantize(Tensor weight, int[] spec, Tensor(a!) packed) -> ()");
+  library.def(
+      "unpack(Tensor packed, int[] spec, Tensor(a!) codes, Tensor(b!) scales, Tensor(c!) zeros) -> "
+      "()");
+  library.def("dequantize(Tensor packed, int[] spec, Tensor(a!) out) -> ()");
+  library.def("backend(int cuda_index) -> str");
+  library.def("built_with_cuda() -> bool");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(nybble, CompositeExplicitAutograd, library) {
+  library.impl("packed_bytes", TORCH_BOX(&packed_bytes_op));
+  library.impl("pack", TORCH_BOX(&pack_op));
+  library.impl("quantize", TORCH_BOX(&quantize_op));
+  library.impl("unpack", TORCH_BOX(&unpack_op));
+  library.impl("dequantize", TORCH_BOX(&dequantize_op));
+  library.impl("backend", TORCH_BOX(&backend_op));
+  library.impl("built_with_cuda", TORCH_BOX(&built_with_cuda));
+}
+
+}  // namespace nybble::ops

@@ -1,0 +1,81 @@
+"""torch modules on nybble's operators."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from nybble._linear import linear
+from nybble._quantize import Scheme
+from nybble._weight import Weight
+
+
+class QuantizedLinear(nn.Module):
+    """`nn.Linear` on a `Weight`. Input of another float dtype is cast, and the result cast back.
+
+    Its state dict holds the dequantized weight, on the CPU, as the layer it replaced would: `[k, n]`
+    if `transposed`. Loading a state dict quantizes the weight in it.
+    """
+
+    def __init__(
+        self, weight: Weight, bias: torch.Tensor | None = None, transposed: bool = False
+    ) -> None:
+        super().__init__()
+        self.weight = weight
+        self.bias = None if bias is None else nn.Parameter(bias.detach(), requires_grad=False)
+        self.transposed = transposed
+        self.out_features, self.in_features = weight.shape
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        weight, bias = self.weight, self.bias
+        dtype = weight.dtype
+        if bias is not None and bias.dtype != dtype:
+            bias = bias.to(dtype)
+        if x.dtype == dtype or not x.is_floating_point():
+            return linear(x, weight, bias)
+        return linear(x.to(dtype), weight, bias).to(x.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{self.weight}, bias={self.bias is not None}"
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        # `Module.to` and its relatives end up here. Only their choice of device concerns a Weight.
+        probe = torch.empty(0, dtype=torch.uint8, device=self.weight.device)
+        self.weight = self.weight.to(fn(probe).device)
+        super()._apply(fn, recurse)
+        return self
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        values = self.weight.dequantize().cpu()
+        destination[prefix + "weight"] = values.T.contiguous() if self.transposed else values
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        key, old = prefix + "weight", self.weight
+        values = state_dict.pop(key, None)
+        shape = list(old.shape[::-1] if self.transposed else old.shape)
+        if values is None:
+            missing_keys.append(key)
+        elif list(values.shape) != shape:
+            error_msgs.append(f"{key} has shape {list(values.shape)}, but must have {shape}")
+        else:
+            values = (values.T if self.transposed else values).to(old.device)
+            # Rounding a weight's own values again could move them.
+            if not torch.equal(values, old.dequantize().to(values.dtype)):
+                scheme = Scheme(old.bits, old.group_size, old.symmetric)
+                self.weight = scheme.quantize(values, old.dtype)
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )

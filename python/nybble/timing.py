@@ -1,0 +1,74 @@
+"""How nybble times an operator: back to back, on weights that no cache holds."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import cache
+from statistics import median
+
+import torch
+
+Call = Callable[[], object]
+
+# An H100's L2 keeps up to 20 MB of lines that were prefetched, however much else streams past. This
+# much rotation makes them 1% of the bytes read.
+_COLD_BYTES = {"cuda": 2 << 30, "cpu": 256 << 20}
+_MAX_COPIES = 512
+_REPLAYS = 5
+
+
+def cold_copies(nbytes: int, device: torch.device) -> int:
+    """How many copies of an operand to rotate over."""
+    return max(2, min(_MAX_COPIES, -(-_COLD_BYTES[device.type] // nbytes)))
+
+
+def time_us(calls: Sequence[Call], device: torch.device) -> float:
+    """The median time of one call, given one for each copy. A GPU runs them in a CUDA graph."""
+    if device.type == "cpu":
+        return _median_seconds(lambda: [call() for call in calls]) * 1e6 / len(calls)
+    sequence = list(calls) * -(-32 // len(calls))
+    with torch.cuda.device(device):
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            calls[0]()
+            stream.synchronize()
+            graph.capture_begin()
+            for call in sequence:
+                call()
+            graph.capture_end()
+        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        milliseconds = []
+        for _ in range(1 + _REPLAYS):
+            start.record()
+            graph.replay()
+            stop.record()
+            stop.synchronize()
+            milliseconds.append(start.elapsed_time(stop))
+    return float(median(milliseconds[1:])) * 1e3 / len(sequence)
+
+
+def floor_us(nbytes: int, flops: int, device: torch.device) -> float:
+    """The least time in which a device can move these bytes and do these 16-bit operations."""
+    if device.type == "cpu":
+        return nbytes / _cpu_bytes_per_us()
+    gpu = torch.cuda.get_device_properties(device)
+    # An H100 starts a dependent kernel in 0.7 us, reads at 95.5% of its bus's rate (3.2 TB/s), and
+    # reaches 800 TFLOP/s on 132 SMs.
+    bytes_per_us = 0.955 * 2 * gpu.memory_clock_rate * gpu.memory_bus_width / 8 / 1e3
+    flops_per_us = 800e6 / 132 * gpu.multi_processor_count
+    return float(0.7 + max(nbytes / bytes_per_us, flops / flops_per_us))
+
+
+@cache
+def _cpu_bytes_per_us() -> float:
+    data = torch.ones(_COLD_BYTES["cpu"] // 4)
+    return data.nbytes / (_median_seconds(data.sum) * 1e6)
+
+
+def _median_seconds(call: Call) -> float:
+    seconds = []
+    for _ in range(3):
+        start = time.perf_counter()
+        call()
+        seconds.append(time.perf_counter() - start)
+    return median(seconds)

@@ -1,0 +1,43 @@
+add_library(nybble STATIC
+  formats/weight.cpp
+  gemm/cpu.cpp
+  gemm/decode_plan.cpp
+  gemm/linear.cpp
+  runtime/check.cpp
+  runtime/device.cpp
+)
+add_library(nybble::nybble ALIAS nybble)
+target_compile_features(nybble PUBLIC cxx_std_20)
+target_include_directories(nybble PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+  $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
+)
+
+# What code that includes the headers under src/ needs: the library, its tests and its benchmarks.
+add_library(nybble_internal INTERFACE)
+target_include_directories(nybble_internal INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_definitions(nybble_internal INTERFACE NYBBLE_WITH_CUDA=$<BOOL:${NYBBLE_CUDA}>)
+target_link_libraries(nybble_internal INTERFACE OpenMP::OpenMP_CXX)
+target_link_libraries(nybble PRIVATE $<BUILD_INTERFACE:nybble_internal> OpenMP::OpenMP_CXX)
+
+# The CPU kernel's products are exact or fused on purpose. Elsewhere, fusing would make the
+# quantizer's codes depend on the processor.
+target_compile_options(nybble PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)
+set_source_files_properties(gemm/cpu.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+
+if(NYBBLE_CUDA)
+  target_sources(nybble PRIVATE
+    formats/packing.cu
+    gemm/decode_bf16.cu
+    gemm/decode_fp16.cu
+    gemm/decode_launch.cpp
+    runtime/cuda.cpp
+    runtime/tensor_map.cpp
+  )
+  target_link_libraries(nybble_internal INTERFACE CUDA::cudart_static)
+  target_link_libraries(nybble PRIVATE CUDA::cudart_static)
+  target_compile_options(nybble_internal INTERFACE
+    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--extended-lambda;-Xptxas=-warn-spills>"
+    "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-fvisibility=hidden>"
+  )
+endif()

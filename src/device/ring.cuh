@@ -1,0 +1,87 @@
+// A ring of shared-memory slots that producer warps fill with asynchronous copies and consumer
+// warps read. Every function here is called by a whole warp.
+#pragma once
+
+#include <cstdint>
+#include <cuda/ptx>
+
+#include "device/ring_layout.h"
+#include "ptx/shared.cuh"
+#include "ptx/sync.cuh"
+
+namespace nybble {
+
+struct RingSlot {
+  ptx::SharedAddress header = 0;
+
+  __device__ ptx::SharedAddress full() const { return header; }
+  __device__ ptx::SharedAddress empty() const { return header + sizeof(uint64_t); }
+  __device__ ptx::SharedAddress data() const { return header + RingLayout::kHeaderBytes; }
+
+  /// Tells the producer that this warp has read the slot.
+  __device__ void release() const {
+    __syncwarp();
+    if (ptx::elect_one()) ptx::mbarrier_arrive(empty());
+  }
+};
+
+__device__ inline RingSlot ring_slot(ptx::SharedAddress shared, const RingLayout& ring, int index) {
+  return {shared + ring.offset + index * ring.slot_bytes};
+}
+
+/// Sets up a ring's barriers, `warps` warps sharing the work. A block-wide barrier must follow.
+__device__ inline void init_ring(ptx::SharedAddress shared, const RingLayout& ring,
+                                 int consumer_warps, int warp, int warps) {
+  if (!ptx::elect_one()) return;
+#pragma unroll 1
+  for (int index = warp; index < ring.slots; index += warps) {
+    const RingSlot slot = ring_slot(shared, ring, index);
+    ptx::mbarrier_init(slot.full(), 1);
+    ptx::mbarrier_init(slot.empty(), consumer_warps);
+  }
+  cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
+}
+
+/// Walks around a ring, over the slots `first`, `first + stride` and so on. If it goes around more
+/// than once, `stride` must divide the number of slots.
+class RingCursor {
+ public:
+  __device__ RingCursor(ptx::SharedAddress shared, const RingLayout& ring, int first = 0,
+                        int stride = 1)
+      : begin_(ptx::warp_uniform(shared + ring.offset + first * ring.slot_bytes)),
+        end_(ptx::warp_uniform(shared + ring.end())),
+        step_(ptx::warp_uniform(stride * ring.slot_bytes)),
+        next_(begin_) {}
+
+  /// Waits until the next slot's copies have landed.
+  __device__ RingSlot take_full() {
+    ptx::mbarrier_wait(RingSlot{next_}.full(), phase_);
+    return advance();
+  }
+
+  /// Waits until the consumers have released the next slot. For refills: a slot's first fill needs
+  /// no wait and no cursor.
+  __device__ RingSlot take_released() {
+    ptx::mbarrier_wait(RingSlot{next_}.empty(), phase_);
+    return advance();
+  }
+
+ private:
+  __device__ RingSlot advance() {
+    const RingSlot slot{next_};
+    next_ += step_;
+    if (next_ >= end_) {
+      next_ = begin_;
+      phase_ ^= 1;
+    }
+    return slot;
+  }
+
+  ptx::SharedAddress begin_;
+  ptx::SharedAddress end_;
+  int step_;
+  ptx::SharedAddress next_;
+  uint32_t phase_ = 0;
+};
+
+}  // namespace nybble

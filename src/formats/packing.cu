@@ -1,0 +1,12 @@
+// The GPU instances of packing.h.
+#include "formats/packing.h"
+#include "runtime/for_each.cuh"
+
+namespace nybble {
+
+template void cuda_for_each(Device, Stream, int64_t, const Pack<GivenCodes>&);
+template void cuda_for_each(Device, Stream, int64_t, const Pack<RoundedValues>&);
+template void cuda_for_each(Device, Stream, int64_t, const Unpack&);
+template std::optional<Finding> cuda_find_first(Device, Stream, int64_t, const OutOfRange&);
+
+}  // namespace nybble

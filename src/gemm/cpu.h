@@ -1,0 +1,9 @@
+#pragma once
+
+#include "gemm/problem.h"
+
+namespace nybble::gemm {
+
+void run_on_cpu(const Problem& problem);
+
+}  // namespace nybble::gemm

@@ -1,0 +1,7 @@
+#include "gemm/decode_launch.cuh"
+
+namespace nybble::gemm {
+
+template void launch_decode_as<Float16>(const DecodeParams&, Device, Stream);
+
+}  // namespace nybble::gemm

@@ -1,0 +1,120 @@
+// Weight-only GEMM for up to 16 tokens on Hopper, with the weights as mma.sync's A operand.
+//
+//   cluster   a run of tiles (output channels), over all of k
+//   block     the cluster's tiles over a run of chunks
+//   team      the block's tiles over every `teams`-th chunk
+//   warp      up to four of the team's tiles, whose sums stay in its registers
+//
+// Eight warps multiply and four bring them their data. A block uses half an SM, so that the
+// next kernel's block can fill its ring of weights beside it.
+#pragma once
+
+#include <cuda/ptx>
+
+#include "gemm/decode_feeds.cuh"
+#include "gemm/decode_math.cuh"
+#include "gemm/decode_reduce.cuh"
+
+namespace nybble::gemm {
+
+// The roles of the warps after those that multiply. The weights' feeders are the first two.
+inline constexpr int kXWarp = kDecodeWarps + 2;
+inline constexpr int kSpareWarp = kDecodeWarps + 3;
+inline constexpr int kDecodeThreads = 32 * (kDecodeWarps + 4);
+
+template <class Product, int kTiles>
+__device__ __forceinline__ void multiply(const DecodeBlock& block, int team, int first_tile,
+                                         const DecodeReduction<Product>& reduction) {
+  constexpr int kCodeBytes = block_code_bytes(Product::kBits);
+  const DecodePlan& plan = block.plan;
+  const Layout& layout = block.problem.layout;
+  const int param_bytes = ptx::warp_uniform(layout.param_bytes());
+  const int first_codes = first_tile * kCodeBytes;
+  const int first_params = block.tiles.count * kCodeBytes + first_tile * param_bytes;
+  RingCursor x_ring(block.shared, plan.x, team / kMaxXChunks, ceil_div(plan.teams, kMaxXChunks));
+  RingCursor weight_ring(block.shared, plan.weights, team, plan.teams);
+  Product product(block.lane, block.tokens.count,
+                  team % kMaxXChunks * kChunkCols * sizeof(uint16_t), plan.x_row_bytes,
+                  layout.has_zeros);
+  typename Product::Sums sums[kTiles > 0 ? kTiles : 1] = {};
+
+#pragma unroll 1
+  for (int chunk = team; chunk < block.chunks.count; chunk += plan.teams) {
+    const RingSlot x = x_ring.take_full();
+    product.load_x(x.data());
+    x.release();
+    const RingSlot weights = weight_ring.take_full();
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      product.accumulate(sums[tile], weights.data() + first_codes + tile * kCodeBytes,
+                         weights.data() + first_params + tile * param_bytes);
+    }
+    weights.release();
+  }
+
+  // No copy to this team's slots is left, and only this warp reads these tiles' codes.
+  const RingSlot first_slot = ring_slot(block.shared, plan.weights, team);
+#pragma unroll
+  for (int tile = 0; tile < kTiles; ++tile) {
+    reduction.put(first_slot.data() + first_codes + tile * kCodeBytes, sums[tile]);
+  }
+}
+
+template <class Product>
+__device__ __forceinline__ void consume(const DecodeBlock& block, int warp) {
+  const DecodePlan& plan = block.plan;
+  const DecodeReduction<Product> reduction(block, warp);
+  const int team = warp & (plan.teams - 1);
+  const EvenSplit shares{(block.tiles.count << plan.log2_teams) / kDecodeWarps,
+                         block.tiles.count & (plan.choice.team_warps - 1)};
+  const Range tiles = shares[warp >> plan.log2_teams];
+  if (plan.choice.split_k > 1) cuda::ptx::barrier_cluster_wait();
+  switch (tiles.count) {
+    case 0: multiply<Product, 0>(block, team, tiles.first, reduction); break;
+    case 1: multiply<Product, 1>(block, team, tiles.first, reduction); break;
+    case 2: multiply<Product, 2>(block, team, tiles.first, reduction); break;
+    case 3: multiply<Product, 3>(block, team, tiles.first, reduction); break;
+    default: multiply<Product, kMaxWarpTiles>(block, team, tiles.first, reduction);
+  }
+  reduction.finish();
+}
+
+template <class Product>
+__global__ void __launch_bounds__(kDecodeThreads, 2)
+    decode_kernel(const __grid_constant__ DecodeParams params) {
+  extern __shared__ __align__(128) char shared[];
+  cudaTriggerProgrammaticLaunchCompletion();
+  const DecodeBlock block(params, shared);
+  const DecodePlan& plan = params.plan;
+  const int warp = ptx::warp_uniform(threadIdx.x / 32);
+
+  // A block without tiles keeps its place, or two blocks of a later kernel could share its SM.
+  if (block.tiles.count == 0) return cudaGridDependencySynchronize();
+
+  if (warp < kDecodeWarps) {
+    init_ring(block.shared, plan.weights, plan.choice.team_warps, warp, kDecodeWarps);
+  } else if (warp == kXWarp) {
+    if (ptx::elect_one()) ptx::mbarrier_init(block.started(), 1);
+    init_ring(block.shared, plan.x, plan.x_chunks * plan.choice.team_warps, 0, 1);
+  } else if (warp == kSpareWarp && plan.choice.split_k > 1) {
+    init_ring(block.shared, plan.inbox, 1, 0, 1);
+    if (ptx::elect_one()) DecodeReduction<Product>::open_inbox(block);
+  }
+  __syncthreads();
+  if (plan.choice.split_k > 1) cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
+
+  // Each role describes the block anew: a value that both used would have to fit the smaller
+  // budget.
+  if (warp < kDecodeWarps) {
+    ptx::grow_registers<104>();
+    consume<Product>(DecodeBlock(params, shared), warp);
+  } else {
+    ptx::shrink_registers<32>();
+    const DecodeBlock block(params, shared);
+    if (warp < kDecodeWarps + plan.feeders) feed_weights(block, warp - kDecodeWarps);
+    if (warp == kXWarp) feed_x(block);
+    if (warp == kSpareWarp) warm_epilogue(block);
+  }
+}
+
+}  // namespace nybble::gemm

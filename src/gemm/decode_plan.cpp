@@ -1,0 +1,161 @@
+#include "gemm/decode_plan.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace nybble::gemm {
+namespace {
+
+// Measured on an H100. docs/architecture.md says how they shape the kernel.
+constexpr float kMemoryBytesPerUs = 3.2e6F;
+constexpr float kL2BytesPerUs = 4.3e6F;  // To all SMs together, weights and x alike.
+constexpr float kSmBytesPerUs = 33e3F;   // One SM's share of that.
+constexpr float kClocksPerUs = 1980;
+constexpr int kInFlightBytes = 32 << 10;  // An SM's share of what keeps the memory busy.
+
+// Up to this size a block's time is latency, to which every request in the memory's queues adds.
+constexpr int kShortRunBytes = 140 << 10;
+
+constexpr int kMaxWeightSlots = 32;
+constexpr int kTensorCopyAlignment = 128;
+constexpr int kChunkBytes = kChunkCols * 2;
+
+// The sizes of the largest block.
+struct Block {
+  int tiles;
+  int chunks;
+  int64_t weight_bytes;
+  int64_t x_bytes;
+
+  bool is_short() const { return weight_bytes <= kShortRunBytes; }
+};
+
+bool lay_out_shared_memory(DecodePlan& plan, const Block& block, const Layout& layout, int x_rounds,
+                           int budget) {
+  constexpr int kHeader = RingLayout::kHeaderBytes;
+  const int split_k = plan.choice.split_k;
+  plan.x_chunks = std::min(plan.teams, kMaxXChunks);
+  plan.x_row_bytes = plan.x_chunks * kChunkBytes + 16;  // Padded against bank conflicts.
+  plan.x = {kTensorCopyAlignment - kHeader,
+            std::min(x_rounds * plan.teams / plan.x_chunks, ceil_div(block.chunks, plan.x_chunks)),
+            round_up(kHeader + plan.tokens * plan.x_row_bytes, kTensorCopyAlignment)};
+  plan.inbox = {0, split_k > 1 ? 1 : 0,
+                kHeader + round_up(block.tiles, split_k) * plan.token_tiles() * kFragmentBytes};
+
+  // Every team needs a slot for its sums, and two for a stream.
+  const int slot_bytes = kHeader + block.tiles * (layout.code_bytes() + layout.param_bytes());
+  const int fit =
+      std::min((budget - plan.x.end() - plan.inbox.end()) / slot_bytes, kMaxWeightSlots);
+  const int whole = std::max(block.chunks, plan.teams);
+  if (fit < std::min(whole, 2 * plan.teams)) return false;
+  plan.weights = {plan.x.end(), fit >= whole ? whole : fit & -plan.teams, slot_bytes};
+  plan.inbox.offset = plan.weights.end();
+  return true;
+}
+
+// A block starts just as the kernel beside it loads its x. A short run holds back meanwhile, and
+// then keeps no more in flight than the memory needs. A long run fills its ring at once, and asks
+// for more when the previous kernel's end leaves the memory idle.
+void schedule_first_fill(DecodePlan& plan, const Block& block) {
+  const int slot_bytes = plan.weights.slot_bytes;
+  const bool one_feeder_keeps_up = block.is_short() && slot_bytes >= 4096;
+  plan.feeders = plan.teams == 1 || one_feeder_keeps_up ? 1 : 2;
+  const int turns = std::max(1, (kInFlightBytes + slot_bytes) / (plan.feeders * slot_bytes));
+  plan.prefetch_chunks = turns;
+  plan.prefetch_late = !block.is_short();
+  plan.slots_in_flight = block.is_short() ? turns * plan.feeders : plan.weights.slots;
+  if (block.is_short() && block.weight_bytes > 3 * kInFlightBytes / 2 && plan.tokens > 2) {
+    const float x_us = static_cast<float>(block.x_bytes) / kSmBytesPerUs;
+    plan.delay_clocks = static_cast<int>(std::min(x_us, 1.6F) * kClocksPerUs);
+  }
+}
+
+// A kernel takes as long as its bytes stream, or as one block's chain of steps, and a little more
+// where those fail to overlap. The weights of the chain's terms are fitted to timings.
+float estimate_cost(const DecodePlan& plan, const Block& block, const Layout& layout,
+                    const GpuInfo& gpu) {
+  const auto [split_k, team_warps] = plan.choice;
+  const auto real = [](auto value) { return static_cast<float>(value); };
+  const int blocks = std::min(plan.clusters, layout.tiles) * split_k;
+  const float waves = real(ceil_div(blocks, gpu.sms));
+  // Only pairs of blocks are sure to get SMs of their own. Larger clusters often double up.
+  const float crowding = split_k > 2 ? 2 : 1;
+
+  const float weight_bytes = real(layout.codes_at(layout.chunks, 0));
+  const float stream = std::max(weight_bytes / kMemoryBytesPerUs,
+                                (weight_bytes + real(blocks * block.x_bytes)) / kL2BytesPerUs);
+
+  // Two warps share a scheduler, one from each half of a team.
+  const int extra = block.tiles & (team_warps - 1);
+  const int scheduler_tiles =
+      2 * ceil_div(block.tiles, team_warps) - (extra > 0 && extra <= team_warps / 2 ? 1 : 0);
+  const int step_clocks = scheduler_tiles * (plan.token_tiles() == 1 ? 144 : 184) + 120;
+  const float multiply =
+      real(ceil_div(block.chunks, plan.teams)) * real(step_clocks) / kClocksPerUs;
+  const float load_x = 1.2F * real(block.x_bytes) / kSmBytesPerUs;
+  const float reduce =
+      0.0035F * real(plan.teams * block.tiles * plan.token_tiles()) + (split_k > 1 ? 0.2F : 0);
+  const float chain = waves * (crowding * multiply + load_x + reduce);
+
+  const float late_bytes =
+      real(std::max(0, block.chunks - plan.weights.slots)) * real(plan.weights.slot_bytes);
+  return std::max(crowding * stream, 1.3F + chain) + 0.25F * chain +
+         0.6F * std::min(1.0F, late_bytes / (2 * kInFlightBytes));
+}
+
+}  // namespace
+
+std::optional<DecodePlan> make_decode_plan(DecodeChoice choice, const Layout& layout, int64_t m,
+                                           const GpuInfo& gpu) {
+  if (choice.split_k > std::min(layout.chunks, gpu.sms)) return std::nullopt;
+  DecodePlan plan;
+  plan.choice = choice;
+  plan.tokens = static_cast<int>(std::min<int64_t>(m, kDecodeTokens));
+  plan.log2_split_k = std::countr_zero(static_cast<unsigned>(choice.split_k));
+  plan.teams = kDecodeWarps / choice.team_warps;
+  plan.log2_teams = std::countr_zero(static_cast<unsigned>(plan.teams));
+
+  // One block for each SM. Only the widest team may take several waves of them, and it does so
+  // when its tiles overflow its registers or a ring of three slots.
+  const int wave = gpu.sms >> plan.log2_split_k;
+  const int most_tiles = std::min(choice.team_warps * kMaxWarpTiles, layout.bits == 4 ? 32 : 16);
+  const int waves = ceil_div(layout.tiles, wave * most_tiles);
+  if (waves > 1 && (plan.teams > 1 || choice.split_k > 1)) return std::nullopt;
+  plan.clusters = wave * waves;
+  plan.cluster_tiles = EvenSplit::of(layout.tiles, plan.clusters);
+  plan.block_chunks = EvenSplit::of(layout.chunks, choice.split_k);
+
+  const int tiles = plan.cluster_tiles[0].count;
+  const int chunks = plan.block_chunks[0].count;
+  const Block block{tiles, chunks, int64_t{tiles} * chunks * layout.code_bytes(),
+                    int64_t{plan.tokens} * chunks * kChunkBytes};
+  const int budget = gpu.shared_bytes_per_sm / 2 - kReservedSharedBytes;
+  const int x_rounds = plan.token_tiles() == 1 ? 4 : 3;
+  if (!lay_out_shared_memory(plan, block, layout, x_rounds, budget) &&
+      !lay_out_shared_memory(plan, block, layout, 2, budget)) {
+    return std::nullopt;
+  }
+  schedule_first_fill(plan, block);
+  plan.cost = estimate_cost(plan, block, layout, gpu);
+  return plan;
+}
+
+DecodePlan plan_decode(const Layout& layout, int64_t m, const GpuInfo& gpu) {
+  std::optional<DecodePlan> best;
+  for (const int split_k : {1, 2, 8}) {
+    for (const int team_warps : {1, 2, 4, 8}) {
+      const auto plan = make_decode_plan({split_k, team_warps}, layout, m, gpu);
+      if (plan && (!best || plan->cost < best->cost)) best = plan;
+    }
+  }
+  return best.value();  // One team without split_k always fits.
+}
+
+std::ostream& operator<<(std::ostream& stream, const DecodePlan& plan) {
+  return stream << "decode clusters=" << plan.clusters << " split_k=" << plan.choice.split_k
+                << " team_warps=" << plan.choice.team_warps << " x_slots=" << plan.x.slots
+                << " weight_slots=" << plan.weights.slots
+                << " shared_bytes=" << plan.shared_bytes();
+}
+
+}  // namespace nybble::gemm

@@ -1,0 +1,60 @@
+// Asynchronous copies that cuda::ptx lacks.
+#pragma once
+
+#include <cstdint>
+#include <cuda/ptx>
+
+#include "ptx/shared.cuh"
+
+namespace nybble::ptx {
+
+/// Copies the box of a two-dimensional tensor map whose corner is at `col` and `row`.
+__device__ __forceinline__ void cp_async_tensor(SharedAddress target, const void* map, int col,
+                                                int row, SharedAddress barrier) {
+  const int32_t corner[2] = {col, row};
+  cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_cluster, cuda::ptx::space_global,
+                                  &shared_at<char>(target), map, corner,
+                                  &shared_at<uint64_t>(barrier));
+}
+
+__device__ __forceinline__ void prefetch_tensor_map(const void* map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
+}
+
+/// Sends 16 bytes to the same address in block `rank` of the cluster, and counts them on its
+/// barrier.
+__device__ __forceinline__ void send_to_block(int rank, SharedAddress target, float4 value,
+                                              SharedAddress barrier) {
+  asm volatile(
+      "{ .reg .b32 target, barrier;\n"
+      "mapa.shared::cluster.u32 target, %1, %0;\n"
+      "mapa.shared::cluster.u32 barrier, %2, %0;\n"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+      " [target], {%3, %4, %5, %6}, [barrier]; }" ::"r"(rank),
+      "r"(target), "r"(barrier), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
+      : "memory");
+}
+
+/// An L2 policy for data that is read once.
+__device__ __forceinline__ uint64_t evict_first_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ __forceinline__ void cp_async_bulk(SharedAddress target, const void* source, int bytes,
+                                              SharedAddress barrier, uint64_t l2_policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(target),
+      "l"(source), "r"(bytes), "r"(barrier), "l"(l2_policy)
+      : "memory");
+}
+
+__device__ __forceinline__ void prefetch_l2_bulk(const void* address, int bytes,
+                                                 uint64_t l2_policy) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(address),
+               "r"(bytes), "l"(l2_policy));
+}
+
+}  // namespace nybble::ptx

@@ -1,0 +1,40 @@
+// Tensor-core and packed 16-bit instructions that cuda::ptx lacks.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "formats/number.h"
+
+namespace nybble::ptx {
+
+/// `d += a * b` for a 16 x 16 `a` and a 16 x 8 `b`.
+template <class T>
+__device__ __forceinline__ void mma_m16n8k16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0,
+                                             uint32_t b1) {
+#define NYBBLE_MMA(type)                                                     \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, Float16>) {
+    NYBBLE_MMA("f16");
+  } else {
+    NYBBLE_MMA("bf16");
+  }
+#undef NYBBLE_MMA
+}
+
+/// `a * b + c` on both halves of a register. Subnormal inputs keep their value.
+template <class T>
+__device__ __forceinline__ uint32_t fma_x2(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t d;
+  if constexpr (std::is_same_v<T, Float16>) {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  }
+  return d;
+}
+
+}  // namespace nybble::ptx

@@ -1,0 +1,20 @@
+include(FetchContent)
+FetchContent_Declare(googletest
+  URL https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz
+  DOWNLOAD_EXTRACT_TIMESTAMP ON
+  FIND_PACKAGE_ARGS NAMES GTest
+)
+set(INSTALL_GTEST OFF)
+FetchContent_MakeAvailable(googletest)
+
+add_executable(nybble_tests
+  decode_plan_test.cpp
+  formats_test.cpp
+  linear_test.cpp
+  support.cpp
+  validation_test.cpp
+)
+target_link_libraries(nybble_tests PRIVATE nybble nybble_internal GTest::gtest_main)
+if(NYBBLE_CUDA)
+  target_sources(nybble_tests PRIVATE hopper_test.cpp)
+endif()

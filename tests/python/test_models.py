@@ -1,0 +1,127 @@
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import nybble
+import tiny_models
+from nybble.models import weight_bytes
+
+TOKENS = torch.arange(24).reshape(2, 12)
+
+
+@pytest.fixture(params=[tiny_models.llama, tiny_models.gpt2])
+def make_model(request):
+    return request.param
+
+
+def quantized_layers(model):
+    return {n: m for n, m in model.named_modules() if isinstance(m, nybble.QuantizedLinear)}
+
+
+@torch.inference_mode()
+def logits(model):
+    return model(TOKENS.to(model.device)).logits.double().cpu()
+
+
+@pytest.mark.parametrize("scheme", ["w4a16", "w8a16"])
+def test_logits_match_the_dequantized_weights_in_torch(device, dtype, make_model, scheme):
+    plain = make_model().to(device, dtype)
+    model = nybble.convert(copy.deepcopy(plain), scheme)
+    assert len(quantized_layers(model)) in (8, 14)
+    for name, layer in quantized_layers(model).items():
+        original = plain.get_submodule(name)
+        values = layer.weight.dequantize(torch.float32)
+        before = original.weight if isinstance(original, nn.Linear) else original.weight.T
+        assert (values - before).norm() < 0.15 * before.norm()
+        original.weight.data = values if isinstance(original, nn.Linear) else values.T
+    exact = logits(copy.deepcopy(plain).double())
+    assert (logits(model) - exact).norm() <= 2 * (logits(plain.to(dtype)) - exact).norm()
+
+
+def test_a_float32_model_stays_float32(make_model):
+    plain = make_model()
+    model = nybble.convert(copy.deepcopy(plain), "w8a16")
+    assert model(TOKENS).logits.dtype == torch.float32
+    assert (logits(model) - logits(plain)).norm() < 0.03 * logits(plain).norm()
+
+
+def test_the_head_stays_and_the_old_weights_go(make_model):
+    model = make_model()
+    head, before = model.get_output_embeddings(), weight_bytes(model)
+    matrices = [
+        weakref.ref(p) for name, p in model.named_parameters() if "mlp" in name and p.dim() == 2
+    ]
+    nybble.convert(model)
+    gc.collect()
+    assert model.get_output_embeddings() is head
+    assert matrices
+    assert not any(matrix() is not None for matrix in matrices)
+    assert weight_bytes(model) < before / 2
+
+
+def test_which_layers_are_replaced():
+    shared, tied, embedding = nn.Linear(128, 128), nn.Linear(128, 64), nn.Embedding(64, 128)
+    tied.weight = embedding.weight
+    layers = {"a": shared, "b": shared, "tied": tied, "embedding": embedding}
+    layers |= {"tiny": nn.Linear(128, 1), "attention": nn.MultiheadAttention(128, 2)}
+    layers |= {name: nn.Sequential(nn.Linear(128, 128)) for name in ("up", "upper")}
+    model = nybble.convert(nn.ModuleDict(layers), skip=["up"])
+    assert list(quantized_layers(model)) == ["a", "upper.0"]
+    assert model["a"] is model["b"]
+
+
+def test_a_bad_layer_leaves_the_model_unchanged():
+    model = tiny_models.llama()
+    model.model.layers[1].mlp.up_proj.weight.data[3, 4] = torch.nan
+    with pytest.raises(RuntimeError, match=r"layers\.1\.mlp\.up_proj: .*weight\[3, 4\] is nan"):
+        nybble.convert(model)
+    assert not quantized_layers(model)
+
+
+def test_convert_refuses():
+    with pytest.raises(ValueError, match="skip has 'mpl', but the model has no module"):
+        nybble.convert(tiny_models.llama(), skip=["mpl"])
+    with pytest.raises(ValueError, match="a Linear, holds no linear layer"):
+        nybble.convert(nn.Linear(128, 128))
+    with pytest.raises(TypeError, match="model is a str"):
+        nybble.convert("gpt2")
+
+
+def test_moving_a_model_moves_its_weights(gpu, make_model):
+    model = nybble.convert(make_model())
+    on_cpu = logits(model)
+    assert (logits(model.to(gpu)) - on_cpu).norm() < 0.01 * on_cpu.norm()
+    assert torch.equal(logits(model.cpu()), on_cpu)
+
+
+def test_a_state_dict_loads_back_unchanged(make_model):
+    model = nybble.convert(make_model(), symmetric=True)
+    before = logits(model)
+    model.load_state_dict(model.state_dict())
+    assert torch.equal(logits(model), before)
+
+
+def test_loading_other_weights_quantizes_them(make_model):
+    model, other = nybble.convert(make_model().bfloat16()), make_model().bfloat16()
+    model.load_state_dict(other.state_dict())
+    assert torch.equal(logits(model), logits(nybble.convert(other)))
+
+
+def test_a_saved_model_opens_in_transformers(make_model, tmp_path):
+    model = nybble.convert(make_model())
+    model.save_pretrained(tmp_path)
+    reopened = type(model).from_pretrained(tmp_path)
+    assert (logits(reopened) - logits(model)).norm() < 0.01 * logits(model).norm()
+
+
+def test_from_pretrained_is_load_then_convert(device, make_model, tmp_path):
+    plain = make_model()
+    plain.save_pretrained(tmp_path)
+    model = nybble.from_pretrained(tmp_path, "w4a16", device=device, group_size=32)
+    assert type(model) is type(plain)
+    assert torch.equal(logits(model), logits(nybble.convert(plain.to(device), group_size=32)))
+    assert not quantized_layers(nybble.from_pretrained(tmp_path, device=device))
