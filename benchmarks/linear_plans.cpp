@@ -21,7 +21,7 @@ namespace {
 
 constexpr Device kGpu = Device::cuda();
 constexpr DType kType = DType::kBFloat16;
-constexpr int64_t kColdBytes = int64_t{2} << 30;
+constexpr int64_t kColdBytes = int64_t{320} << 20;
 
 void check(cudaError_t error) { check_cuda(error, "benchmarking"); }
 
@@ -99,7 +99,7 @@ void run(const std::vector<std::string>& arguments) {
                         bits == 4 ? 128 : WeightSpec::kPerChannel};
   const int64_t bytes = packed_bytes(spec);
   const int64_t stride = round_up(bytes, 512);
-  const int64_t copies = std::clamp<int64_t>(ceil_div(kColdBytes, stride), 32, 512);
+  const int64_t copies = std::clamp<int64_t>(ceil_div(kColdBytes, stride), 32, 256);
   const auto pool = allocate(copies * stride);
 
   // Rows that overlap in memory are random enough, and quick to make.

@@ -25,10 +25,10 @@ def linear(
         raise TypeError(f"w is a {type(w).__name__}, but must be a nybble.Weight")
     try:
         if out is None:
-            out = _linear(x, w._packed, w._spec, bias)
+            out = _linear(x, w._packed, w._fields, bias)
         else:
-            _linear_into(x, w._packed, w._spec, bias, out)
-    except RuntimeError:
+            _linear_into(x, w._packed, w._fields, bias, out)
+    except (RuntimeError, ValueError):
         # Checked only now, to keep the cost off calls that succeed.
         for name, value in {"bias": bias, "out": out}.items():
             if value is not None:

@@ -49,6 +49,7 @@ class Weight:
     def __init__(self, packed: torch.Tensor, spec: Spec) -> None:
         self._packed = packed
         self._spec = spec
+        self._fields = tuple(spec)  # torch takes a plain tuple a microsecond sooner.
 
     @staticmethod
     def from_codes(

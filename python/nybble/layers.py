@@ -14,8 +14,8 @@ from nybble._weight import Weight
 class QuantizedLinear(nn.Module):
     """`nn.Linear` on a `Weight`. Input of another float dtype is cast, and the result cast back.
 
-    Its state dict holds the dequantized weight, on the CPU, as the layer it replaced would: `[k, n]`
-    if `transposed`. Loading a state dict quantizes the weight in it.
+    Its state dict holds the dequantized weight, on the CPU, as the layer it replaced would:
+    `[k, n]` if `transposed`. Loading a state dict quantizes the weight in it.
     """
 
     def __init__(
@@ -23,12 +23,15 @@ class QuantizedLinear(nn.Module):
     ) -> None:
         super().__init__()
         self.weight = weight
-        self.bias = None if bias is None else nn.Parameter(bias.detach(), requires_grad=False)
+        self.bias = (
+            None if bias is None else nn.Parameter(bias.detach().clone(), requires_grad=False)
+        )
         self.transposed = transposed
         self.out_features, self.in_features = weight.shape
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        weight, bias = self.weight, self.bias
+        weight = self.weight
+        bias: torch.Tensor | None = self.bias
         dtype = weight.dtype
         if bias is not None and bias.dtype != dtype:
             bias = bias.to(dtype)
@@ -43,7 +46,7 @@ class QuantizedLinear(nn.Module):
         # `Module.to` and its relatives end up here. Only their choice of device concerns a Weight.
         probe = torch.empty(0, dtype=torch.uint8, device=self.weight.device)
         self.weight = self.weight.to(fn(probe).device)
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
     def _save_to_state_dict(

@@ -9,16 +9,14 @@ import torch
 
 Call = Callable[[], object]
 
-# An H100's L2 keeps up to 20 MB of lines that were prefetched, however much else streams past. This
-# much rotation makes them 1% of the bytes read.
-_COLD_BYTES = {"cuda": 2 << 30, "cpu": 256 << 20}
-_MAX_COPIES = 512
-_REPLAYS = 5
+_COLD_BYTES = 320 << 20  # Over six times an H100's L2.
+_MAX_COPIES = 256
+_REPLAYS = 7
 
 
-def cold_copies(nbytes: int, device: torch.device) -> int:
+def cold_copies(nbytes: int) -> int:
     """How many copies of an operand to rotate over."""
-    return max(2, min(_MAX_COPIES, -(-_COLD_BYTES[device.type] // nbytes)))
+    return max(2, min(_MAX_COPIES, -(-_COLD_BYTES // nbytes)))
 
 
 def time_us(calls: Sequence[Call], device: torch.device) -> float:
@@ -61,7 +59,7 @@ def floor_us(nbytes: int, flops: int, device: torch.device) -> float:
 
 @cache
 def _cpu_bytes_per_us() -> float:
-    data = torch.ones(_COLD_BYTES["cpu"] // 4)
+    data = torch.ones(_COLD_BYTES // 4)
     return data.nbytes / (_median_seconds(data.sum) * 1e6)
 
 

@@ -31,12 +31,12 @@ __device__ inline RingSlot ring_slot(ptx::SharedAddress shared, const RingLayout
 
 /// Sets up a ring's barriers, `warps` warps sharing the work. A block-wide barrier must follow.
 __device__ inline void init_ring(ptx::SharedAddress shared, const RingLayout& ring,
-                                 int consumer_warps, int warp, int warps) {
+                                 int producer_threads, int consumer_warps, int warp, int warps) {
   if (!ptx::elect_one()) return;
 #pragma unroll 1
   for (int index = warp; index < ring.slots; index += warps) {
     const RingSlot slot = ring_slot(shared, ring, index);
-    ptx::mbarrier_init(slot.full(), 1);
+    ptx::mbarrier_init(slot.full(), producer_threads);
     ptx::mbarrier_init(slot.empty(), consumer_warps);
   }
   cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);

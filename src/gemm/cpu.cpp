@@ -34,6 +34,11 @@ class Job {
         const uint8_t* params =
             problem_.weight + problem_.layout.params_at(chunk, tiles_.first + tile);
         for (int row = 0; row < kTileRows; row += 2) {
+          // The next chunk is too far away for the processor to foresee.
+          for (int byte = 0; byte < block_code_bytes(kBits) / kTilePairs; byte += 64) {
+            __builtin_prefetch(codes + problem_.layout.codes_at(1, 0) +
+                               row / 2 * block_code_bytes(kBits) / kTilePairs + byte);
+          }
           multiply_pair(&sums_[tile * kTileRows + row], row, codes, params);
         }
       }
@@ -74,9 +79,11 @@ class Job {
         for (int odd = 0; odd < 2; ++odd) {
           const float value =
               reinterpret_cast<const T*>(params + Layout::scale_offset(group, row))[odd].value();
-          scale[odd] = value - Floats{};
-          offset[odd] =
-              -value * static_cast<float>(layout.zero(params, group, row + odd)) - Floats{};
+          scale[odd][0] = value;
+          offset[odd][0] = -value * static_cast<float>(layout.zero(params, group, row + odd));
+          for (Floats* vector : {scale + odd, offset + odd}) {
+            *vector = __builtin_shufflevector(*vector, *vector, 0, 0, 0, 0, 0, 0, 0, 0);
+          }
         }
       }
 #pragma GCC unroll 4

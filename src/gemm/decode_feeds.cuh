@@ -49,20 +49,6 @@ __device__ __forceinline__ void feed_weights(const DecodeBlock& block, int feede
     copy(slot);
   }
 
-  if (chunk >= block.chunks.count) return;
-
-  if (plan.prefetch_late) {
-    cudaGridDependencySynchronize();
-    __nanosleep(100);  // Lets the copies of x go first.
-  }
-#pragma unroll 1
-  for (int i = 0; i < plan.prefetch_chunks && chunk + i * stride < block.chunks.count; ++i) {
-    if (ptx::elect_one()) {
-      ptx::prefetch_l2_bulk(codes + code_step * i, code_bytes, policy);
-      ptx::prefetch_l2_bulk(params + param_step * i, param_bytes, policy);
-    }
-  }
-
   RingCursor ring(block.shared, plan.weights, feeder, stride);
 #pragma unroll 1
   for (; chunk < block.chunks.count; chunk += stride) copy(ring.take_released());
@@ -110,8 +96,7 @@ __device__ __forceinline__ void feed_x(const DecodeBlock& block) {
             first_col + col < problem.k ? __ldcg(row + first_col + col) : 0;
       }
     }
-    __syncwarp();
-    if (ptx::elect_one()) ptx::mbarrier_arrive(slot.full());
+    ptx::mbarrier_arrive(slot.full());
   });
 }
 

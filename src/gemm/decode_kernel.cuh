@@ -92,12 +92,13 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
   if (block.tiles.count == 0) return cudaGridDependencySynchronize();
 
   if (warp < kDecodeWarps) {
-    init_ring(block.shared, plan.weights, plan.choice.team_warps, warp, kDecodeWarps);
+    init_ring(block.shared, plan.weights, 1, plan.choice.team_warps, warp, kDecodeWarps);
   } else if (warp == kXWarp) {
     if (ptx::elect_one()) ptx::mbarrier_init(block.started(), 1);
-    init_ring(block.shared, plan.x, plan.x_chunks * plan.choice.team_warps, 0, 1);
+    init_ring(block.shared, plan.x, params.x_mapped ? 1 : 32,
+              plan.x_chunks * plan.choice.team_warps, 0, 1);
   } else if (warp == kSpareWarp && plan.choice.split_k > 1) {
-    init_ring(block.shared, plan.inbox, 1, 0, 1);
+    init_ring(block.shared, plan.inbox, 1, 1, 0, 1);
     if (ptx::elect_one()) DecodeReduction<Product>::open_inbox(block);
   }
   __syncthreads();

@@ -9,9 +9,9 @@ namespace {
 // Measured on an H100. docs/architecture.md says how they shape the kernel.
 constexpr float kMemoryBytesPerUs = 3.2e6F;
 constexpr float kL2BytesPerUs = 4.3e6F;  // To all SMs together, weights and x alike.
-constexpr float kSmBytesPerUs = 33e3F;   // One SM's share of that.
+constexpr float kSmBytesPerUs = 26e3F;   // To one SM, while all others load too.
 constexpr float kClocksPerUs = 1980;
-constexpr int kInFlightBytes = 32 << 10;  // An SM's share of what keeps the memory busy.
+constexpr int kInFlightBytes = 24 << 10;  // An SM's share of what keeps the memory busy.
 
 // Up to this size a block's time is latency, to which every request in the memory's queues adds.
 constexpr int kShortRunBytes = 140 << 10;
@@ -27,7 +27,7 @@ struct Block {
   int64_t weight_bytes;
   int64_t x_bytes;
 
-  bool is_short() const { return weight_bytes <= kShortRunBytes; }
+  float x_us() const { return static_cast<float>(x_bytes) / kSmBytesPerUs; }
 };
 
 bool lay_out_shared_memory(DecodePlan& plan, const Block& block, const Layout& layout, int x_rounds,
@@ -54,24 +54,20 @@ bool lay_out_shared_memory(DecodePlan& plan, const Block& block, const Layout& l
 }
 
 // A block starts just as the kernel beside it loads its x. A short run holds back meanwhile, and
-// then keeps no more in flight than the memory needs. A long run fills its ring at once, and asks
-// for more when the previous kernel's end leaves the memory idle.
+// then keeps no more in flight than the memory needs. A long run fills its ring at once.
 void schedule_first_fill(DecodePlan& plan, const Block& block) {
-  const int slot_bytes = plan.weights.slot_bytes;
-  const bool one_feeder_keeps_up = block.is_short() && slot_bytes >= 4096;
-  plan.feeders = plan.teams == 1 || one_feeder_keeps_up ? 1 : 2;
-  const int turns = std::max(1, (kInFlightBytes + slot_bytes) / (plan.feeders * slot_bytes));
-  plan.prefetch_chunks = turns;
-  plan.prefetch_late = !block.is_short();
-  plan.slots_in_flight = block.is_short() ? turns * plan.feeders : plan.weights.slots;
-  if (block.is_short() && block.weight_bytes > 3 * kInFlightBytes / 2 && plan.tokens > 2) {
-    const float x_us = static_cast<float>(block.x_bytes) / kSmBytesPerUs;
-    plan.delay_clocks = static_cast<int>(std::min(x_us, 1.6F) * kClocksPerUs);
+  plan.feeders = std::min(plan.teams, 2);
+  plan.slots_in_flight = plan.weights.slots;
+  if (block.weight_bytes > kShortRunBytes) return;
+  const int turn_bytes = plan.feeders * plan.weights.slot_bytes;
+  plan.slots_in_flight = plan.feeders * std::max(1, (kInFlightBytes + turn_bytes / 2) / turn_bytes);
+  if (block.weight_bytes > 2 * kInFlightBytes && plan.tokens > 2) {
+    plan.delay_clocks = static_cast<int>(std::min(block.x_us(), 2.3F) * kClocksPerUs);
   }
 }
 
 // A kernel takes as long as its bytes stream, or as one block's chain of steps, and a little more
-// where those fail to overlap. The weights of the chain's terms are fitted to timings.
+// where those fail to overlap. The terms' weights are fitted to timings.
 float estimate_cost(const DecodePlan& plan, const Block& block, const Layout& layout,
                     const GpuInfo& gpu) {
   const auto [split_k, team_warps] = plan.choice;
@@ -79,7 +75,7 @@ float estimate_cost(const DecodePlan& plan, const Block& block, const Layout& la
   const int blocks = std::min(plan.clusters, layout.tiles) * split_k;
   const float waves = real(ceil_div(blocks, gpu.sms));
   // Only pairs of blocks are sure to get SMs of their own. Larger clusters often double up.
-  const float crowding = split_k > 2 ? 2 : 1;
+  const float crowding = split_k > 2 ? 2.3F : 1;
 
   const float weight_bytes = real(layout.codes_at(layout.chunks, 0));
   const float stream = std::max(weight_bytes / kMemoryBytesPerUs,
@@ -89,18 +85,19 @@ float estimate_cost(const DecodePlan& plan, const Block& block, const Layout& la
   const int extra = block.tiles & (team_warps - 1);
   const int scheduler_tiles =
       2 * ceil_div(block.tiles, team_warps) - (extra > 0 && extra <= team_warps / 2 ? 1 : 0);
-  const int step_clocks = scheduler_tiles * (plan.token_tiles() == 1 ? 144 : 184) + 120;
+  const int step_clocks = scheduler_tiles * (plan.token_tiles() == 1 ? 144 : 184) + 190;
   const float multiply =
       real(ceil_div(block.chunks, plan.teams)) * real(step_clocks) / kClocksPerUs;
-  const float load_x = 1.2F * real(block.x_bytes) / kSmBytesPerUs;
-  const float reduce =
-      0.0035F * real(plan.teams * block.tiles * plan.token_tiles()) + (split_k > 1 ? 0.2F : 0);
-  const float chain = waves * (crowding * multiply + load_x + reduce);
+  const float chain = waves * (crowding * multiply + block.x_us());
+  const float cost =
+      std::max(crowding * stream, 1.3F + chain) + 0.6F * chain + (split_k > 1 ? 0.2F : 0);
+  if (plan.weights.slots >= block.chunks) return cost;
 
-  const float late_bytes =
-      real(std::max(0, block.chunks - plan.weights.slots)) * real(plan.weights.slot_bytes);
-  return std::max(crowding * stream, 1.3F + chain) + 0.25F * chain +
-         0.6F * std::min(1.0F, late_bytes / (2 * kInFlightBytes));
+  // Weights that the ring cannot hold arrive late, and more so the smaller the ring is.
+  const float late_bytes = real(block.chunks - plan.weights.slots) * real(plan.weights.slot_bytes);
+  const float ring_share =
+      2 * real(plan.weights.slots * plan.weights.slot_bytes) / real(gpu.shared_bytes_per_sm);
+  return cost + 2 * std::min(1.0F, late_bytes / 65536) + 6 * (1 - ring_share);
 }
 
 }  // namespace
@@ -130,8 +127,7 @@ std::optional<DecodePlan> make_decode_plan(DecodeChoice choice, const Layout& la
   const Block block{tiles, chunks, int64_t{tiles} * chunks * layout.code_bytes(),
                     int64_t{plan.tokens} * chunks * kChunkBytes};
   const int budget = gpu.shared_bytes_per_sm / 2 - kReservedSharedBytes;
-  const int x_rounds = plan.token_tiles() == 1 ? 4 : 3;
-  if (!lay_out_shared_memory(plan, block, layout, x_rounds, budget) &&
+  if (!lay_out_shared_memory(plan, block, layout, 3, budget) &&
       !lay_out_shared_memory(plan, block, layout, 2, budget)) {
     return std::nullopt;
   }
@@ -143,6 +139,7 @@ std::optional<DecodePlan> make_decode_plan(DecodeChoice choice, const Layout& la
 DecodePlan plan_decode(const Layout& layout, int64_t m, const GpuInfo& gpu) {
   std::optional<DecodePlan> best;
   for (const int split_k : {1, 2, 8}) {
+    if (split_k > 2 && layout.tiles > gpu.sms) continue;  // Pairs already fill the GPU.
     for (const int team_warps : {1, 2, 4, 8}) {
       const auto plan = make_decode_plan({split_k, team_warps}, layout, m, gpu);
       if (plan && (!best || plan->cost < best->cost)) best = plan;

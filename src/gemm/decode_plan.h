@@ -45,11 +45,9 @@ struct DecodePlan {
   int x_row_bytes = 0;
 
   // How the weights' ring is filled before the previous kernel has ended.
-  int feeders = 0;             ///< Warps that copy weights, taking chunks in turn.
-  int delay_clocks = 0;        ///< Before the first copy.
-  int slots_in_flight = 0;     ///< At most.
-  int prefetch_chunks = 0;     ///< For each feeder: chunks after the ring's that it asks L2 for.
-  bool prefetch_late = false;  ///< Whether it does so only once the previous kernel has ended.
+  int feeders = 0;          ///< Warps that copy weights, taking chunks in turn.
+  int delay_clocks = 0;     ///< Before the first copy.
+  int slots_in_flight = 0;  ///< At most.
 
   float cost = 0;  ///< Roughly microseconds. Good for comparing plans and no more.
 

@@ -51,10 +51,4 @@ __device__ __forceinline__ void cp_async_bulk(SharedAddress target, const void* 
       : "memory");
 }
 
-__device__ __forceinline__ void prefetch_l2_bulk(const void* address, int bytes,
-                                                 uint64_t l2_policy) {
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(address),
-               "r"(bytes), "l"(l2_policy));
-}
-
 }  // namespace nybble::ptx

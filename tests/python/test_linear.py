@@ -121,6 +121,18 @@ def test_views_of_x(device, view):
     assert_within_a_rounding(nybble.linear(x, w, bias), x, values, bias)
 
 
+def test_tensors_mapped_from_a_file_at_an_odd_address(dtype):
+    def misaligned(tensor):
+        data = bytearray(b"." + bytes(tensor.flatten().view(torch.uint8).tolist()))
+        return torch.frombuffer(data, dtype=tensor.dtype, offset=1).view(tensor.shape)
+
+    dense, x, bias = (torch.randn(shape, dtype=dtype) for shape in [(24, 64), (3, 64), 24])
+    codes, scales, zeros = nybble.quantize(misaligned(dense)).unpack()
+    w = nybble.Weight.from_codes(codes, misaligned(scales), zeros)
+    expected = nybble.linear(x, nybble.quantize(dense), bias)
+    assert torch.equal(nybble.linear(misaligned(x), w, misaligned(bias)), expected)
+
+
 def test_offsets_past_32_bits(gpu):
     w, values = random_weight(2048, 32, torch.bfloat16, gpu)
     x = torch.randn(2**20 + 40, 32, dtype=torch.bfloat16, device=gpu)

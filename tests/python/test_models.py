@@ -9,6 +9,7 @@ from torch import nn
 import nybble
 import tiny_models
 from nybble.models import weight_bytes
+from reference import BAD_ARGUMENT
 
 TOKENS = torch.arange(24).reshape(2, 12)
 
@@ -77,7 +78,7 @@ def test_which_layers_are_replaced():
 def test_a_bad_layer_leaves_the_model_unchanged():
     model = tiny_models.llama()
     model.model.layers[1].mlp.up_proj.weight.data[3, 4] = torch.nan
-    with pytest.raises(RuntimeError, match=r"layers\.1\.mlp\.up_proj: .*weight\[3, 4\] is nan"):
+    with pytest.raises(BAD_ARGUMENT, match=r"layers\.1\.mlp\.up_proj: .*weight\[3, 4\] is nan"):
         nybble.convert(model)
     assert not quantized_layers(model)
 

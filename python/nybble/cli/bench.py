@@ -76,8 +76,10 @@ def _time_shape(
     scheme = Scheme.named(name, options.group_size(args), symmetric=not args.zero_points)
     dense = torch.randn(n, k, dtype=options.DTYPES[args.dtype], device=device) / k**0.5
     weight = scheme.quantize(dense)
-    ours = [partial(linear, w=w) for w in _copies(weight)]
-    peers = [[], []] if args.no_torch else [_torch_16bit(dense), _torch_int4(weight)]
+    ours: list[Kernel] = [partial(linear, w=w) for w in _copies(weight)]
+    peers: list[list[Kernel]] = (
+        [[], []] if args.no_torch else [_torch_16bit(dense), _torch_int4(weight)]
+    )
     for m in args.tokens or ([1] if device.type == "cpu" else [1, 8, 16]):
         x = torch.randn(m, k, dtype=dense.dtype, device=device)
         nybble, *others = (
@@ -89,7 +91,7 @@ def _time_shape(
 
 
 def _copies(operand: Operand) -> list[Operand]:
-    return [operand.clone() for _ in range(cold_copies(operand.nbytes, operand.device))]
+    return [operand.clone() for _ in range(cold_copies(operand.nbytes))]
 
 
 def _torch_16bit(dense: torch.Tensor) -> list[Kernel]:

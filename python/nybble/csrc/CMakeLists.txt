@@ -9,7 +9,7 @@ add_library(nybble_ops MODULE convert.cpp linear_ops.cpp weight_ops.cpp)
 target_include_directories(nybble_ops SYSTEM PRIVATE ${torch_folder}/include)
 # The stable ABI of torch 2.10, which every later version keeps.
 target_compile_definitions(nybble_ops PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
-target_link_directories(nybble_ops PRIVATE ${torch_folder}/lib)
+target_link_options(nybble_ops PRIVATE -L${torch_folder}/lib)
 # libtorch brings in torch's CUDA half where there is one, so it is needed though no symbol says so.
 target_link_libraries(nybble_ops PRIVATE nybble -Wl,--no-as-needed torch_cpu torch)
 target_link_options(nybble_ops PRIVATE -Wl,--exclude-libs,ALL)

@@ -1,5 +1,7 @@
 #include "convert.h"
 
+#include <torch/csrc/stable/ops.h>
+
 #include <algorithm>
 #include <array>
 
@@ -101,6 +103,12 @@ std::optional<MutableTensorView> to_rows(const char* name, const Tensor& tensor)
   if (!even && rows * cols > 0) return std::nullopt;
   const MutableTensorView view = shapeless_view(name, tensor);
   return MutableTensorView::matrix(view.data, view.dtype, view.device, rows, cols, row_stride);
+}
+
+Tensor aligned(const Tensor& tensor) {
+  const bool is_aligned =
+      reinterpret_cast<uintptr_t>(tensor.data_ptr()) % tensor.element_size() == 0;
+  return is_aligned ? tensor : torch::stable::clone(tensor);
 }
 
 Tensor allocate(const std::vector<int64_t>& shape, DType dtype, Device device) {

@@ -34,6 +34,9 @@ std::optional<MutableTensorView> to_view(const char* name, const std::optional<T
 /// Sees `[..., cols]` as a matrix, if its rows are contiguous and evenly spaced.
 std::optional<MutableTensorView> to_rows(const char* name, const Tensor& tensor);
 
+/// The tensor, or a copy if its elements are not aligned, as those mapped from a file may be.
+Tensor aligned(const Tensor& tensor);
+
 /// An uninitialised contiguous tensor on a device.
 Tensor allocate(const std::vector<int64_t>& shape, DType dtype, Device device);
 

@@ -21,20 +21,36 @@ std::string describe(const Shape& shape) {
   return "[" + text + "]";
 }
 
+// An operand with contiguous rows, copied if need be.
+struct Input {
+  Tensor owner;
+  TensorView view;
+
+  static Input rows(const char* name, const Tensor& tensor) {
+    Tensor owner = aligned(tensor);
+    if (const auto view = to_rows(name, owner)) return {std::move(owner), *view};
+    return rows(name, torch::stable::contiguous(owner));
+  }
+
+  static Input dense(const char* name, const Tensor& tensor) {
+    Tensor owner = tensor.is_contiguous() ? aligned(tensor) : torch::stable::contiguous(tensor);
+    const TensorView view = to_view(name, owner);
+    return {std::move(owner), view};
+  }
+};
+
 void run(const Tensor& x, const Weight& weight, const std::optional<Tensor>& bias,
          const Tensor& out) {
-  const auto x_rows = to_rows("linear: x", x);
-  if (!x_rows) return run(torch::stable::contiguous(x), weight, bias, out);
-  const auto bias_view = to_view("linear: bias", bias);
-  if (bias_view && bias_view->rank == 1 && !bias->is_contiguous()) {
-    return run(x, weight, torch::stable::contiguous(*bias), out);
-  }
+  const Input x_input = Input::rows("linear: x", x);
+  const auto bias_input = bias ? std::optional(Input::dense("linear: bias", *bias)) : std::nullopt;
   const auto out_rows = to_rows("linear: out", out);
   if (!out_rows) {
     fail("linear: out has strides ", describe(out.strides()),
          ", but its rows must be contiguous and evenly spaced");
   }
-  linear(*x_rows, weight, *out_rows, {.bias = bias_view}, current_stream(weight.device));
+  LinearOptions options;
+  if (bias_input) options.bias = bias_input->view;
+  linear(x_input.view, weight, *out_rows, options, current_stream(weight.device));
 }
 
 Tensor linear_op(const Tensor& x, const Tensor& packed, const SpecFields& spec,

@@ -11,12 +11,13 @@ int64_t packed_bytes_op(const SpecFields& spec) { return packed_bytes(to_spec(sp
 void pack_op(const Tensor& codes, const Tensor& scales, const std::optional<Tensor>& zeros,
              const SpecFields& spec, const Tensor& packed) {
   const MutableTensorView storage = to_view("packed", packed);
-  pack(to_spec(spec), to_view("codes", codes), to_view("scales", scales), to_view("zeros", zeros),
-       storage, current_stream(storage.device));
+  pack(to_spec(spec), to_view("codes", codes), to_view("scales", aligned(scales)),
+       to_view("zeros", zeros), storage, current_stream(storage.device));
 }
 
 void quantize_op(const Tensor& values, const SpecFields& spec, const Tensor& packed) {
-  const TensorView weight = to_view("weight", values);
+  const Tensor source = aligned(values);
+  const TensorView weight = to_view("weight", source);
   quantize(to_spec(spec), weight, to_view("packed", packed), current_stream(weight.device));
 }
 
