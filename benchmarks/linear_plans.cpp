@@ -1,4 +1,4 @@
-// Times `linear` from C++, and beside it every plan that the planner chose among.
+// Times `linear` from C++, with the plan that it chooses (index 0) and the runners-up.
 //
 //   linear_plans BITS N K M...
 //
@@ -12,7 +12,6 @@
 #include <vector>
 
 #include "formats/number.h"
-#include "gemm/decode_plan.h"
 #include "nybble/nybble.h"
 #include "runtime/cuda.h"
 
@@ -21,6 +20,7 @@ namespace {
 
 constexpr Device kGpu = Device::cuda();
 constexpr DType kType = DType::kBFloat16;
+constexpr int kMostPlans = 12;
 constexpr int64_t kColdBytes = int64_t{320} << 20;
 
 void check(cudaError_t error) { check_cuda(error, "benchmarking"); }
@@ -72,23 +72,14 @@ void compare_plans(const std::vector<Weight>& weights, int64_t m) {
   const auto outputs = allocate(2 * m * spec.n);
   const auto x = TensorView::matrix(inputs.get(), kType, kGpu, m, spec.k);
   const auto out = MutableTensorView::matrix(outputs.get(), kType, kGpu, m, spec.n);
-  const auto report = [&](float us, const char* kind, const gemm::DecodePlan& plan) {
+  int index = 0;
+  for (const std::string& plan : linear_plans(m, weights[0])) {
+    if (index == kMostPlans) break;
+    const LinearOptions options{.tuning = {.plan = index}};
+    const float us =
+        time_us(weights, [&](const Weight& w) { linear(x, w, out, options, cudaStreamPerThread); });
     std::cout << spec.bits << ',' << spec.n << ',' << spec.k << ',' << m << ',' << us << ','
-              << plan.cost << ',' << kind << ',' << plan << '\n';
-  };
-
-  report(time_us(weights, [&](const Weight& w) { linear(x, w, out, {}, cudaStreamPerThread); }),
-         "chosen", gemm::plan_decode(Layout::of(spec), m, gpu_info(kGpu)));
-  for (const int split_k : {1, 2, 4, 8}) {
-    for (const int team_warps : {1, 2, 4, 8}) {
-      const auto plan =
-          gemm::make_decode_plan({split_k, team_warps}, Layout::of(spec), m, gpu_info(kGpu));
-      if (!plan) continue;
-      const auto launch = [&](const Weight& w) {
-        gemm::launch_decode(*plan, gemm::make_problem(x, w, out, {}), kGpu, cudaStreamPerThread);
-      };
-      report(time_us(weights, launch), "candidate", *plan);
-    }
+              << index++ << ',' << plan << std::endl;
   }
 }
 
@@ -99,7 +90,7 @@ void run(const std::vector<std::string>& arguments) {
                         bits == 4 ? 128 : WeightSpec::kPerChannel};
   const int64_t bytes = packed_bytes(spec);
   const int64_t stride = round_up(bytes, 512);
-  const int64_t copies = std::clamp<int64_t>(ceil_div(kColdBytes, stride), 32, 256);
+  const int64_t copies = std::clamp<int64_t>(ceil_div(kColdBytes, stride), 8, 256);
   const auto pool = allocate(copies * stride);
 
   // Rows that overlap in memory are random enough, and quick to make.
@@ -113,7 +104,7 @@ void run(const std::vector<std::string>& arguments) {
   }
   check(cudaDeviceSynchronize());
 
-  std::cout << "bits,n,k,m,us,cost,kind,plan\n";
+  std::cout << "bits,n,k,m,us,index,plan\n";
   for (size_t i = 3; i < arguments.size(); ++i) compare_plans(weights, std::stoll(arguments[i]));
 }
 

@@ -1,8 +1,12 @@
 add_library(nybble STATIC
+  formats/column_order.cpp
   formats/weight.cpp
+  gemm/batch_plan.cpp
   gemm/cpu.cpp
   gemm/decode_plan.cpp
   gemm/linear.cpp
+  gemm/plan.cpp
+  gemm/problem.cpp
   runtime/check.cpp
   runtime/device.cpp
 )
@@ -28,9 +32,13 @@ set_source_files_properties(gemm/cpu.cpp PROPERTIES COMPILE_OPTIONS -ffp-contrac
 if(NYBBLE_CUDA)
   target_sources(nybble PRIVATE
     formats/packing.cu
+    gemm/batch_bf16.cu
+    gemm/batch_fp16.cu
     gemm/decode_bf16.cu
     gemm/decode_fp16.cu
-    gemm/decode_launch.cpp
+    gemm/gather.cu
+    gemm/launch.cpp
+    runtime/clusters.cu
     runtime/cuda.cpp
     runtime/tensor_map.cpp
   )

@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
+#include <vector>
 
 #include "nybble/tensor.h"
 
@@ -19,9 +21,17 @@ struct WeightSpec {
   bool has_zeros = false;          ///< Without zero points, zero is `2^(bits - 1)`.
   DType dtype = DType::kBFloat16;  ///< Of scales, activations and results: fp16 or bf16.
 
+  /// For `Gate::kHalves` only: each row `j` is packed beside row `j + n / 2`.
+  bool paired = false;
+
+  /// Set by `reordered`: the columns after sorting them into whole groups.
+  int64_t sorted_k = 0;
+
+  constexpr int64_t packed_k() const { return sorted_k > 0 ? sorted_k : k; }
+
   /// Scales per output channel.
   constexpr int64_t groups() const {
-    return group_size == kPerChannel ? 1 : (k + group_size - 1) / group_size;
+    return group_size == kPerChannel ? 1 : (packed_k() + group_size - 1) / group_size;
   }
 };
 
@@ -41,10 +51,21 @@ struct Weight {
 /// Bytes of storage that a packed weight needs.
 int64_t packed_bytes(const WeightSpec& spec);
 
-/// Packs uint8 `codes` `[n, k]`, `scales` `[n, groups]` and uint8 `zeros` `[n, groups]` into
-/// `storage`, a uint8 vector on their device. The inputs may have any strides.
-Weight pack(const WeightSpec& spec, const TensorView& codes, const TensorView& scales,
-            const std::optional<TensorView>& zeros, const MutableTensorView& storage,
+/// The spec of an act-order weight, in which column `i` belongs to group `g_idx[i]`. Groups may
+/// have any sizes; `group_size` shrinks where that saves padding. Columns that are in order already
+/// leave the spec as it is.
+WeightSpec reordered(WeightSpec spec, std::span<const int32_t> g_idx);
+
+/// A weight before packing. The matrices may have any strides.
+struct Codes {
+  TensorView codes;                   ///< uint8 `[n, k]`.
+  TensorView scales;                  ///< `[n, groups]`.
+  std::optional<TensorView> zeros{};  ///< uint8 `[n, groups]`.
+  std::span<const int32_t> g_idx{};   ///< In host memory: what `reordered` was given, if anything.
+};
+
+/// Packs a weight into `storage`, a uint8 vector on the device of its matrices.
+Weight pack(const WeightSpec& spec, const Codes& codes, const MutableTensorView& storage,
             Stream stream = nullptr);
 
 /// Rounds `weight`, `[n, k]` in fp32, fp16 or bf16 with any strides, to the nearest codes and packs
@@ -55,6 +76,9 @@ Weight quantize(const WeightSpec& spec, const TensorView& weight, const MutableT
 /// The inverse of `pack`. `zeros` is filled for symmetric weights too, if it is given.
 void unpack(const Weight& weight, const MutableTensorView& codes, const MutableTensorView& scales,
             const std::optional<MutableTensorView>& zeros, Stream stream = nullptr);
+
+/// For each column, its group among those that `unpack` gives. Waits for `stream`.
+std::vector<int32_t> group_index(const Weight& weight, Stream stream = nullptr);
 
 /// Writes the weight's values to `out`, `[n, k]` in fp32 (which is exact), fp16 or bf16.
 void dequantize(const Weight& weight, const MutableTensorView& out, Stream stream = nullptr);

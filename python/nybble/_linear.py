@@ -1,38 +1,102 @@
 """The matrix product."""
 
+from functools import lru_cache
+
 import torch
 
-from nybble._arguments import check_tensor
+from nybble._arguments import check_choice, check_tensor
 from nybble._native import ops
 from nybble._weight import Weight
 
+# In the order of the C++ enums.
+_ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh")
+_GATES = (None, "interleaved", "halves")
+_RESIDUAL_OPS = ("add", "multiply")
+
 _linear = ops.linear.default
+_fused_linear = ops.fused_linear.default
 _linear_into = ops.linear_into.default
+_PLAIN = (None, None, "add", False, None, None)
 
 
 def linear(
     x: torch.Tensor,
     w: Weight,
     bias: torch.Tensor | None = None,
-    *,
+    activation: str | None = None,
+    residual: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
+    *,
+    gate: str | None = None,
+    residual_op: str = "add",
+    final_relu: bool = False,
+    clamp: float | None = None,
+    plan: int | None = None,
+    max_sms: int | None = None,
 ) -> torch.Tensor:
-    """`x @ w.T + bias` for `x` of shape `[..., k]`, summed in float32 and rounded once.
+    """`activation(x @ w.T + bias) + residual` for `x` of shape `[..., k]`, rounded once.
 
-    All tensors have the weight's dtype and device. `out` may be a view with any row stride.
+    All tensors have the weight's dtype and device. docs/api.md has the details.
+
+    Args:
+        bias: `[n]`, or `[..., n]` with a row for each token.
+        activation: "relu", "silu", "gelu" (the erf form) or "gelu_tanh".
+        residual: shaped like the result. It may be `out`, which then accumulates.
+        out: where to write. It may be a view with any row stride.
+        gate: "interleaved" or "halves" gives `activation(gate) * up`, with `n / 2` columns.
+        residual_op: "add" or "multiply".
+        final_relu: applies a ReLU after the residual.
+        clamp: bounds the result's magnitude.
+        plan: an index into `linear_plans`.
+        max_sms: the most SMs to occupy.
     """
-    if not isinstance(w, Weight):
-        raise TypeError(f"w is a {type(w).__name__}, but must be a nybble.Weight")
+    _check_weight(w)
+    choices = (activation, gate, residual_op, final_relu, plan, max_sms)
     try:
-        if out is None:
+        if out is not None:
+            _linear_into(x, w._packed, w._fields, bias, residual, _encode(*choices), clamp, out)
+        elif choices == _PLAIN and residual is None and clamp is None:
             out = _linear(x, w._packed, w._fields, bias)
         else:
-            _linear_into(x, w._packed, w._fields, bias, out)
+            out = _fused_linear(x, w._packed, w._fields, bias, residual, _encode(*choices), clamp)
     except (RuntimeError, ValueError):
         # Checked only now, to keep the cost off calls that succeed.
-        for name, value in {"bias": bias, "out": out}.items():
+        for name, value in {"bias": bias, "residual": residual, "out": out}.items():
             if value is not None:
                 check_tensor(name, value)
         check_tensor("x", x)
         raise
     return out
+
+
+def linear_plans(m: int, w: Weight, max_sms: int | None = None) -> list[str]:
+    """Describes the plans that `linear` has for `m` tokens, its own choice first."""
+    _check_weight(w)
+    return str(ops.linear_plans(m, w._packed, w._fields, max_sms or 0)).splitlines()
+
+
+def _check_weight(w: object) -> None:
+    if not isinstance(w, Weight):
+        raise TypeError(f"w is a {type(w).__name__}, but must be a nybble.Weight")
+
+
+@lru_cache(maxsize=256)
+def _encode(
+    activation: str | None,
+    gate: str | None,
+    residual_op: str,
+    final_relu: bool,
+    plan: int | None,
+    max_sms: int | None,
+) -> tuple[int, ...]:
+    check_choice("activation", activation, _ACTIVATIONS)
+    check_choice("gate", gate, _GATES)
+    check_choice("residual_op", residual_op, _RESIDUAL_OPS)
+    return (
+        _ACTIVATIONS.index(activation),
+        _GATES.index(gate),
+        _RESIDUAL_OPS.index(residual_op),
+        int(final_relu),
+        -1 if plan is None else plan,
+        max_sms or 0,
+    )

@@ -1,11 +1,12 @@
 """A quantized weight in the packed layout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
 from nybble._arguments import check_choice, check_tensor
+from nybble._codes import Codes
 from nybble._native import DeviceLike, ops, resolve_device
 
 DTYPES = (torch.float16, torch.bfloat16)
@@ -21,6 +22,8 @@ class Spec(NamedTuple):
     group_size: int  # 0 is per channel
     has_zeros: int
     is_bfloat16: int
+    paired: int = 0
+    sorted_k: int = 0  # 0 unless the columns are reordered
 
     @classmethod
     def of(
@@ -58,20 +61,33 @@ class Weight:
         zeros: torch.Tensor | None = None,
         bits: int = 4,
         group_size: int | None = 128,
+        g_idx: torch.Tensor | None = None,
     ) -> "Weight":
         """Packs uint8 `codes` `[n, k]` with `scales` and `zeros` `[n, groups]`.
 
         `zeros=None` means `2**(bits - 1)`, and `group_size=None` one group for each row.
-        The weight has the dtype of `scales`, float16 or bfloat16.
+        `g_idx` `[k]` gives each column's group, for act-order weights. The weight has the dtype
+        of `scales`, float16 or bfloat16.
         """
-        check_tensor("codes", codes, dims=2)
-        check_choice("the dtype of scales", check_tensor("scales", scales).dtype, DTYPES)
-        spec = Spec.of(codes.shape, bits, group_size, zeros is not None, scales.dtype)
-        packed = spec.allocate(codes.device)
-        ops.pack(
-            codes, scales, None if zeros is None else _zeros_as_bytes(zeros, bits), spec, packed
-        )
-        return Weight(packed, spec)
+        return _pack(Codes(codes, scales, zeros, bits, group_size, g_idx), paired=False)
+
+    @staticmethod
+    def join(weights: Sequence["Weight"]) -> "Weight":
+        """Stacks weights with the same inputs along n, as for a fused QKV projection."""
+        if not weights:
+            raise ValueError("weights is empty, but must hold at least one Weight")
+        for index, weight in enumerate(weights):
+            if not isinstance(weight, Weight):
+                raise TypeError(f"weights[{index}] is a {type(weight).__name__}, not a Weight")
+            if weight._format() != weights[0]._format():
+                raise ValueError(
+                    f"weights[{index}] is {weight}, but must have the k, bits, group size, dtype "
+                    f"and device of {weights[0]}"
+                )
+        return _pack(Codes.join([weight.unpack() for weight in weights]), paired=False)
+
+    def _format(self) -> tuple[object, ...]:
+        return self.shape[1], self.bits, self.group_size, self.dtype, self.device
 
     @property
     def shape(self) -> torch.Size:
@@ -118,14 +134,40 @@ class Weight:
             torch.cuda.current_stream(device).synchronize()
         return Weight(packed, self._spec)
 
-    def unpack(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-        """The codes, scales and zero points that `from_codes` takes."""
+    def paired(self) -> "Weight":
+        """This weight packed for `linear(..., gate="halves")`, which is then its only use."""
+        return self if self._spec.paired else _pack(self.unpack(), paired=True)
+
+    def shard(self, rank: int, world: int, dim: int) -> "Weight":
+        """Part `rank` of `torch.tensor_split(weight, world, dim)`.
+
+        Along dim 0, a paired weight gives that part of each of its halves.
+        """
+        check_choice("dim", dim, (0, 1))
+        paired = bool(self._spec.paired)
+        size = self.shape[dim] // (2 if paired and dim == 0 else 1)
+        if not 1 <= world <= size:
+            raise ValueError(f"world is {world}, but must be from 1 to {size}")
+        if not 0 <= rank < world:
+            raise ValueError(f"rank is {rank}, but must be from 0 to {world - 1}")
+        start, stop = (r * (size // world) + min(r, size % world) for r in (rank, rank + 1))
+        if dim == 1:
+            return _pack(self.unpack().columns(start, stop), paired)
+        rows = torch.arange(start, stop, device=self.device)
+        return _pack(self.unpack().rows(torch.cat([rows, rows + size]) if paired else rows), paired)
+
+    def unpack(self) -> Codes:
+        """The arguments that `from_codes` would make this weight from, as a named tuple."""
         n, k = self.shape
-        groups = -(-k // (self.group_size or k))
+        groups = -(-(self._spec.sorted_k or k) // (self.group_size or k))
         codes, zeros = self._packed.new_empty(n, k), self._packed.new_empty(n, groups)
         scales = torch.empty_like(zeros, dtype=self.dtype)
         ops.unpack(self._packed, self._spec, codes, scales, zeros)
-        return codes, scales, None if self.symmetric else zeros
+        g_idx = None
+        if self._spec.sorted_k:
+            g_idx = codes.new_tensor(ops.group_index(self._packed, self._spec), dtype=torch.int32)
+        given_zeros = None if self.symmetric else zeros
+        return Codes(codes, scales, given_zeros, self.bits, self.group_size, g_idx)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         """The weight's values, rounded to its own dtype by default. float32 is exact."""
@@ -135,16 +177,39 @@ class Weight:
         return values
 
     def __reduce__(self) -> tuple[Callable[..., "Weight"], tuple[object, ...]]:
-        return Weight.from_codes, (*self.unpack(), self.bits, self.group_size)
+        if self._spec.paired:
+            return Weight.paired, (_pack(self.unpack(), paired=False),)
+        return Weight.from_codes, tuple(self.unpack())
 
     def __deepcopy__(self, memo: object) -> "Weight":
         return self.clone()
 
     def __repr__(self) -> str:
+        flags = ", reordered" * bool(self._spec.sorted_k) + ", paired" * self._spec.paired
         return (
             f"Weight(shape={list(self.shape)}, bits={self.bits}, group_size={self.group_size}, "
-            f"symmetric={self.symmetric}, dtype={self.dtype}, device='{self.device}')"
+            f"symmetric={self.symmetric}{flags}, dtype={self.dtype}, device='{self.device}')"
         )
+
+
+def _pack(source: Codes, paired: bool) -> Weight:
+    codes, scales, zeros, bits, group_size, g_idx = source
+    check_tensor("codes", codes, dims=2)
+    check_choice("the dtype of scales", check_tensor("scales", scales).dtype, DTYPES)
+    spec = Spec.of(codes.shape, bits, group_size, zeros is not None, scales.dtype)
+    spec = spec._replace(paired=int(paired))
+    groups = []
+    if g_idx is not None:
+        check_tensor("g_idx", g_idx, dims=1)
+        check_choice("the dtype of g_idx", g_idx.dtype, (torch.int32, torch.int64))
+        groups = g_idx.tolist()
+        packed_group_size, sorted_k = ops.reordered(spec, groups)
+        spec = spec._replace(group_size=packed_group_size, sorted_k=sorted_k)
+    if zeros is not None:
+        zeros = _zeros_as_bytes(zeros, bits)
+    packed = spec.allocate(codes.device)
+    ops.pack(codes, scales, zeros, groups, spec, packed)
+    return Weight(packed, spec)
 
 
 def _zeros_as_bytes(zeros: torch.Tensor, bits: int) -> torch.Tensor:

@@ -19,9 +19,9 @@ struct RingSlot {
   __device__ ptx::SharedAddress data() const { return header + RingLayout::kHeaderBytes; }
 
   /// Tells the producer that this warp has read the slot.
-  __device__ void release() const {
+  __device__ void release(bool wanted = true) const {
     __syncwarp();
-    if (ptx::elect_one()) ptx::mbarrier_arrive(empty());
+    ptx::mbarrier_arrive_once(empty(), wanted);
   }
 };
 
@@ -53,14 +53,20 @@ class RingCursor {
         step_(ptx::warp_uniform(stride * ring.slot_bytes)),
         next_(begin_) {}
 
+  /// For a producer that makes no difference between a slot's first fill and later ones.
+  __device__ static RingCursor all_free(ptx::SharedAddress shared, const RingLayout& ring) {
+    RingCursor cursor(shared, ring);
+    cursor.phase_ = 1;  // A fresh barrier counts as having just ended an odd phase.
+    return cursor;
+  }
+
   /// Waits until the next slot's copies have landed.
   __device__ RingSlot take_full() {
     ptx::mbarrier_wait(RingSlot{next_}.full(), phase_);
     return advance();
   }
 
-  /// Waits until the consumers have released the next slot. For refills: a slot's first fill needs
-  /// no wait and no cursor.
+  /// Waits until the consumers have released the next slot.
   __device__ RingSlot take_released() {
     ptx::mbarrier_wait(RingSlot{next_}.empty(), phase_);
     return advance();

@@ -12,21 +12,20 @@
 #include "formats/layout.h"
 #include "formats/number.h"
 #include "ptx/mma.cuh"
+#include "ptx/shared.cuh"
 
 namespace nybble {
+
+/// Both sign bits of a register. As an addend it is -0, which changes nothing.
+inline constexpr uint32_t kSigns = 0x80008000;
 
 template <class T, int kBits>
 class PairDecoder {
   static constexpr bool kHalf = std::is_same_v<T, Float16>;
   static constexpr uint32_t kLift = kHalf ? 0x78007800 : 0x7f007f00;  // 2^15 or 2^127, twice
-  static constexpr uint32_t kSigns = 0x80008000;
   static constexpr float kUnitsPerOne = kHalf ? 512 : 64;  // 2^24 / 2^15 or 2^133 / 2^127
 
  public:
-  /// The two zero-point bytes of a pair without any.
-  static constexpr uint32_t kSymmetricZeros =
-      symmetric_zero(kBits) | odd_byte(kBits, symmetric_zero(kBits), symmetric_zero(kBits)) << 8;
-
   /// What a sum of `even_sum` or `odd_sum` results is multiplied by to give true values.
   static constexpr float kEvenFactor = kUnitsPerOne;
   static constexpr float kOddFactor = kBits == 4 ? kUnitsPerOne / 16 : kUnitsPerOne;
@@ -53,6 +52,93 @@ class PairDecoder {
  private:
   uint32_t minus_even_;
   uint32_t minus_odd_;
+};
+
+/// Decodes to the weights' own values, rounded once, for kernels with too many sums to scale them
+/// group by group. fp16 lacks the range to keep a power of two in its results, so there a byte goes
+/// into the mantissa of 1024 instead of a subnormal.
+template <class T, int kBits>
+class ScalingDecoder {
+  static constexpr bool kHalf = std::is_same_v<T, Float16>;
+  static constexpr uint32_t kBase = kHalf ? 0x64006400 : 0;
+  static constexpr uint32_t kLift = kHalf ? 0x3c003c00 : 0x7f007f00;       // 1 or 2^127, twice
+  static constexpr uint32_t kSixteenth = kHalf ? 0x2c002c00 : 0x7d007d00;  // of that
+  static constexpr uint32_t kOddLift = kBits == 4 ? kSixteenth : kLift;
+  static constexpr uint32_t kEvenMask = kBits == 4 ? 0x000f000f : 0x00ff00ff;
+  static constexpr uint32_t kOddMask = kBits == 4 ? 0x00f000f0 : 0x00ff00ff;
+
+ public:
+  /// What a sum of results is multiplied by to give true values.
+  static constexpr float kFactor = kHalf ? 1 : 64;
+
+  ScalingDecoder() = default;
+
+  /// `zeros` holds the pair's two stored zero-point bytes, and `scales` its two scales.
+  __device__ ScalingDecoder(uint32_t zeros, uint32_t scales) {
+    minus_even_ = ptx::fma_x2<T>(__byte_perm(zeros, kBase, 0x5050), kLift | kSigns, kSigns);
+    minus_odd_ =
+        ptx::fma_x2<T>(field<kOddMask>(__byte_perm(zeros, 0, 0x1111)), kOddLift | kSigns, kSigns);
+    even_scale_ = __byte_perm(scales, 0, 0x1010);
+    odd_scale_ = __byte_perm(scales, 0, 0x3232);
+  }
+
+  /// As `PairDecoder::decode`.
+  __device__ void decode(uint32_t (&a)[4], uint32_t even, uint32_t odd) const {
+    a[0] = value(field<kEvenMask>(even), kLift, minus_even_, even_scale_);
+    a[1] = value(field<kOddMask>(odd), kOddLift, minus_odd_, odd_scale_);
+    a[2] = value(upper_field<kEvenMask>(even), kLift, minus_even_, even_scale_);
+    a[3] = value(upper_field<kOddMask>(odd), kOddLift, minus_odd_, odd_scale_);
+  }
+
+ private:
+  template <uint32_t kMask>
+  __device__ static uint32_t field(uint32_t word) {
+    return kHalf ? ptx::and_or(word, kMask, kBase) : word & kMask;
+  }
+
+  template <uint32_t kMask>
+  __device__ static uint32_t upper_field(uint32_t word) {
+    return kBits == 4 ? field<kMask>(word >> 8) : __byte_perm(word, kBase, 0x5351);
+  }
+
+  __device__ static uint32_t value(uint32_t fields, uint32_t lift, uint32_t minus, uint32_t scale) {
+    return ptx::fma_x2<T>(ptx::fma_x2<T>(fields, lift, minus), scale, kSigns);
+  }
+
+  uint32_t minus_even_;
+  uint32_t minus_odd_;
+  uint32_t even_scale_;
+  uint32_t odd_scale_;
+};
+
+/// One lane's part of a block of weights in shared memory.
+template <int kBits>
+class LaneCodes {
+ public:
+  /// `first` is the address of the lane's first cell.
+  __device__ void load(ptx::SharedAddress first) {
+#pragma unroll
+    for (int i = 0; i < kBits / 2; ++i) {
+      *reinterpret_cast<uint4*>(words_ + 4 * i) = ptx::shared_at<uint4>(first + 512 * i);
+    }
+  }
+
+  /// The A operand for the block's columns `16 * step` and on.
+  template <class Decoder>
+  __device__ void decode(uint32_t (&a)[4], int step, const Decoder& decoder) const {
+    const int even = kBits == 4 ? step : step / 2 * 4 + step % 2;
+    decoder.decode(a, words_[even], words_[kBits == 4 ? even : even + 2]);
+  }
+
+  /// The two stored zero-point bytes of the lane's pair.
+  __device__ static uint32_t zeros(bool has_zeros, ptx::SharedAddress address) {
+    constexpr int kZero = symmetric_zero(kBits);
+    return has_zeros ? ptx::shared_at<uint16_t>(address)
+                     : kZero | odd_byte(kBits, kZero, kZero) << 8;
+  }
+
+ private:
+  uint32_t words_[2 * kBits];
 };
 
 }  // namespace nybble

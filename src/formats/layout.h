@@ -72,7 +72,7 @@ struct Layout {
     const bool per_channel = spec.group_size == WeightSpec::kPerChannel;
     return {spec.bits,
             static_cast<int>(ceil_div(spec.n, kTileRows)),
-            static_cast<int>(ceil_div(spec.k, kChunkCols)),
+            static_cast<int>(ceil_div(spec.packed_k(), kChunkCols)),
             per_channel ? 1 : kChunkCols / spec.group_size,
             per_channel,
             spec.has_zeros};
@@ -108,5 +108,12 @@ struct Layout {
 
   NYBBLE_HD constexpr int64_t total_bytes() const { return params_at(chunks - 1, tiles); }
 };
+
+/// The tables of a reordered weight (column_order.h), or null.
+inline const int32_t* column_map(const WeightSpec& spec, const void* packed) {
+  if (spec.sorted_k == 0) return nullptr;
+  return reinterpret_cast<const int32_t*>(static_cast<const char*>(packed) +
+                                          Layout::of(spec).total_bytes());
+}
 
 }  // namespace nybble

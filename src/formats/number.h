@@ -35,6 +35,13 @@ struct Float16 {
 #endif
   }
 
+#ifdef __CUDACC__
+  __device__ static uint32_t pair(float low, float high) {
+    const __half2_raw both = __floats2half2_rn(low, high);
+    return both.x | uint32_t{both.y} << 16;
+  }
+#endif
+
   NYBBLE_HD float value() const {
 #ifdef __CUDA_ARCH__
     return __half2float(__ushort_as_half(bits));
@@ -60,6 +67,13 @@ struct BFloat16 {
     return {static_cast<uint16_t>((word + 0x7fffU + (word >> 16 & 1U)) >> 16)};
 #endif
   }
+
+#ifdef __CUDACC__
+  __device__ static uint32_t pair(float low, float high) {
+    const __nv_bfloat162_raw both = __floats2bfloat162_rn(low, high);
+    return both.x | uint32_t{both.y} << 16;
+  }
+#endif
 
   NYBBLE_HD float value() const {
 #ifdef __CUDA_ARCH__

@@ -21,7 +21,19 @@ struct Piece {
 /// Cuts a weight into pieces and finds their bytes.
 struct Pieces {
   WeightSpec spec;
+  const int32_t* tables = nullptr;  ///< Those of a reordered weight.
   Layout layout = Layout::of(spec);
+
+  // Where a packed row, column (or -1, for padding) and group come from.
+  NYBBLE_HD int64_t source_row(int row) const {
+    return spec.paired ? row % 2 * (spec.n / 2) + row / 2 : row;
+  }
+  NYBBLE_HD int source_col(int col) const {
+    return col >= spec.packed_k() ? -1 : tables != nullptr ? tables[col] : col;
+  }
+  NYBBLE_HD int source_group(int group) const {
+    return tables != nullptr ? tables[spec.sorted_k + group] : group;
+  }
 
   NYBBLE_HD int groups() const {
     return layout.per_channel ? 1 : layout.chunks * layout.block_groups;
@@ -64,13 +76,16 @@ struct GivenCodes {
   TensorView scales;
   TensorView zeros;
 
-  NYBBLE_HD GroupParams params(const WeightSpec& spec, int row, const Piece& piece) const {
-    return {load_at(scales, row, piece.group),
-            spec.has_zeros ? static_cast<int>(load_at(zeros, row, piece.group))
-                           : symmetric_zero(spec.bits)};
+  NYBBLE_HD GroupParams params(const Pieces& pieces, int64_t row, const Piece& piece) const {
+    const WeightSpec& spec = pieces.spec;
+    const int group = pieces.source_group(piece.group);
+    return {load_at(scales, row, group), spec.has_zeros
+                                             ? static_cast<int>(load_at(zeros, row, group))
+                                             : symmetric_zero(spec.bits)};
   }
 
-  NYBBLE_HD int code(const WeightSpec& /*spec*/, int row, int col, GroupParams /*group*/) const {
+  NYBBLE_HD int code(const WeightSpec& /*spec*/, int64_t row, int col,
+                     GroupParams /*group*/) const {
     return static_cast<const uint8_t*>(codes.data)[offset_of(codes, row, col)];
   }
 };
@@ -79,7 +94,8 @@ struct GivenCodes {
 struct RoundedValues {
   TensorView values;
 
-  NYBBLE_HD GroupParams params(const WeightSpec& spec, int row, const Piece& piece) const {
+  NYBBLE_HD GroupParams params(const Pieces& pieces, int64_t row, const Piece& piece) const {
+    const WeightSpec& spec = pieces.spec;
     const int first = piece.spans.first * kSpanCols;
     const int end = std::min(first + piece.spans.count * kSpanCols, static_cast<int>(spec.k));
     float low = 0;
@@ -92,7 +108,7 @@ struct RoundedValues {
     return Quantizer{spec.bits, spec.has_zeros}.params(low, high);
   }
 
-  NYBBLE_HD int code(const WeightSpec& spec, int row, int col, GroupParams group) const {
+  NYBBLE_HD int code(const WeightSpec& spec, int64_t row, int col, GroupParams group) const {
     return Quantizer{spec.bits, spec.has_zeros}.code(load_at(values, row, col), group);
   }
 };
@@ -125,8 +141,9 @@ struct Pack {
 
  private:
   NYBBLE_HD GroupParams pack_params(const Piece& piece, int row) const {
-    const GroupParams group =
-        pieces.holds(row, piece.group) ? source.params(pieces.spec, row, piece) : GroupParams{};
+    const GroupParams group = pieces.holds(row, piece.group)
+                                  ? source.params(pieces, pieces.source_row(row), piece)
+                                  : GroupParams{};
     store_from_float(packed + pieces.scale_at(row, piece.group), pieces.spec.dtype, 0, group.scale);
     return group;
   }
@@ -134,9 +151,10 @@ struct Pack {
   NYBBLE_HD uint64_t gather_cell(int row, int span, int t, GroupParams group) const {
     uint64_t codes = 0;
     for (int byte = 0; byte < kCellBytes; ++byte) {
-      const int col = span * kSpanCols + cell_column(t, byte);
-      if (row >= pieces.spec.n || col >= pieces.spec.k) continue;
-      codes |= static_cast<uint64_t>(source.code(pieces.spec, row, col, group)) << (8 * byte);
+      const int col = pieces.source_col(span * kSpanCols + cell_column(t, byte));
+      if (row >= pieces.spec.n || col < 0) continue;
+      codes |= static_cast<uint64_t>(source.code(pieces.spec, pieces.source_row(row), col, group))
+               << (8 * byte);
     }
     return codes;
   }
@@ -169,17 +187,18 @@ struct Unpack {
     const auto zero = static_cast<float>(
         pieces.layout.zero(packed + pieces.params_at(row, piece.group),
                            piece.group % pieces.layout.block_groups, row % kTileRows));
-    if (scales.data != nullptr) store_at(scales, row, piece.group, scale);
-    if (zeros.data != nullptr) store_at(zeros, row, piece.group, zero);
+    const int64_t source_row = pieces.source_row(row);
+    if (scales.data != nullptr) store_at(scales, source_row, piece.group, scale);
+    if (zeros.data != nullptr) store_at(zeros, source_row, piece.group, zero);
     for (int span = piece.spans.first; span < piece.spans.first + piece.spans.count; ++span) {
       for (int t = 0; t < kPairLanes; ++t) {
         const uint8_t* cell = packed + pieces.cell_at(row, span, t);
         for (int byte = 0; byte < kCellBytes; ++byte) {
-          const int col = span * kSpanCols + cell_column(t, byte);
-          if (col >= spec.k) continue;
+          const int col = pieces.source_col(span * kSpanCols + cell_column(t, byte));
+          if (col < 0) continue;
           const auto code = static_cast<float>(field_of(spec.bits, row, cell[byte]));
-          if (codes.data != nullptr) store_at(codes, row, col, code);
-          if (values.data != nullptr) store_at(values, row, col, (code - zero) * scale);
+          if (codes.data != nullptr) store_at(codes, source_row, col, code);
+          if (values.data != nullptr) store_at(values, source_row, col, (code - zero) * scale);
         }
       }
     }

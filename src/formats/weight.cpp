@@ -1,7 +1,9 @@
 #include "nybble/weight.h"
 
 #include <limits>
+#include <numeric>
 
+#include "formats/column_order.h"
 #include "formats/packing.h"
 #include "formats/validate.h"
 #include "runtime/for_each.h"
@@ -37,9 +39,29 @@ Weight weight_in(const Checker& check, const WeightSpec& spec, const MutableTens
 template <class Source>
 void write_packed(const WeightSpec& spec, const Source& source, const MutableTensorView& storage,
                   Stream stream) {
-  const Pack<Source> pack{{spec}, source, static_cast<uint8_t*>(storage.data)};
+  const Pack<Source> pack{
+      {spec, column_map(spec, storage.data)}, source, static_cast<uint8_t*>(storage.data)};
   for_each(storage.device, stream, pack.pieces.count(), pack);
   synchronize(storage.device, stream);
+}
+
+void check_g_idx(const Checker& check, std::span<const int32_t> g_idx, int64_t k, int64_t groups) {
+  check.that(std::ssize(g_idx) == k, "g_idx has ", g_idx.size(), " entries, but must have ", k);
+  for (size_t col = 0; col < g_idx.size(); ++col) {
+    check.that(g_idx[col] >= 0 && g_idx[col] < groups, "g_idx[", col, "] is ", g_idx[col],
+               ", but must be from 0 to ", groups - 1);
+  }
+}
+
+int32_t plain_group(const WeightSpec& spec, int64_t col) {
+  return static_cast<int32_t>(spec.group_size == WeightSpec::kPerChannel ? 0
+                                                                         : col / spec.group_size);
+}
+
+bool is_in_order(const WeightSpec& spec, std::span<const int32_t> g_idx) {
+  int64_t col = 0;
+  return std::all_of(g_idx.begin(), g_idx.end(),
+                     [&](int32_t group) { return group == plain_group(spec, col++); });
 }
 
 }  // namespace
@@ -54,6 +76,13 @@ void validate(const Checker& check, const WeightSpec& spec) {
              "group_size is ", group, ", but must be 32, 64, 128 or per channel");
   check.that(spec.dtype == DType::kFloat16 || spec.dtype == DType::kBFloat16,
              "the dtype of the scales is ", spec.dtype, ", but must be float16 or bfloat16");
+  check.that(!spec.paired || spec.n % 2 == 0, "the weight has ", spec.n,
+             " rows, but pairing needs an even number");
+  check.that(
+      spec.sorted_k == 0 || (spec.sorted_k >= spec.k && spec.sorted_k <= WeightSpec::kMaxExtent &&
+                             group > 0 && spec.sorted_k % group == 0),
+      "g_idx gives ", spec.sorted_k, " columns in whole groups, but must give from k to ",
+      WeightSpec::kMaxExtent);
 }
 
 void validate(const Checker& check, const Weight& weight) {
@@ -67,25 +96,57 @@ void validate(const Checker& check, const Weight& weight) {
 
 int64_t packed_bytes(const WeightSpec& spec) {
   validate(Checker("packed_bytes"), spec);
-  return Layout::of(spec).total_bytes();
+  const int64_t table_entries = spec.sorted_k > 0 ? spec.sorted_k + spec.groups() : 0;
+  return Layout::of(spec).total_bytes() + 4 * table_entries;
 }
 
-Weight pack(const WeightSpec& spec, const TensorView& codes, const TensorView& scales,
-            const std::optional<TensorView>& zeros, const MutableTensorView& storage,
+WeightSpec reordered(WeightSpec spec, std::span<const int32_t> g_idx) {
+  const Checker check("reordered");
+  spec.sorted_k = 0;
+  validate(check, spec);
+  const bool per_channel = spec.group_size == WeightSpec::kPerChannel;
+  check_g_idx(check, g_idx, spec.k, per_channel ? 1 : WeightSpec::kMaxExtent);
+  if (is_in_order(spec, g_idx)) return spec;
+
+  WeightSpec best = spec;
+  for (; spec.group_size >= kSpanCols; spec.group_size /= 2) {
+    spec.sorted_k = count_sorted_columns(g_idx, spec.group_size);
+    // A smaller group is slower to decode, so it has to save a tenth of the columns.
+    if (best.sorted_k == 0 || spec.sorted_k < best.sorted_k - best.sorted_k / 10) best = spec;
+  }
+  validate(check, best);
+  return best;
+}
+
+Weight pack(const WeightSpec& spec, const Codes& source, const MutableTensorView& storage,
             Stream stream) {
   const Checker check("pack");
+  const auto& [codes, scales, zeros, g_idx] = source;
   const Weight weight = weight_in(check, spec, storage);
+  const bool sorted = spec.sorted_k > 0;
+  const int64_t groups = !g_idx.empty() && scales.rank == 2 ? scales.shape[1] : spec.groups();
   check.tensor("codes", codes, {spec.n, spec.k}, {DType::kUInt8}, weight.device);
-  check.tensor("scales", scales, {spec.n, spec.groups()}, {spec.dtype}, weight.device);
+  check.tensor("scales", scales, {spec.n, groups}, {spec.dtype}, weight.device);
   check.that(zeros.has_value() == spec.has_zeros, "zeros is ", zeros ? "given" : "missing",
              ", but has_zeros is ", spec.has_zeros ? "true" : "false");
-  if (zeros) check.tensor("zeros", *zeros, {spec.n, spec.groups()}, {DType::kUInt8}, weight.device);
+  if (zeros) check.tensor("zeros", *zeros, {spec.n, groups}, {DType::kUInt8}, weight.device);
+  if (sorted || !g_idx.empty()) {
+    check_g_idx(check, g_idx, spec.k, groups);
+    check.that(sorted ? count_sorted_columns(g_idx, spec.group_size) == spec.sorted_k
+                      : is_in_order(spec, g_idx),
+               "the spec does not suit g_idx: it must come from `reordered`");
+  }
 
   check_range(check, "scales", scales, kMaxFloat, "finite", stream);
   if (spec.bits == 4) {
     const std::string allowed = "from 0 to 15 with 4 bits";
     check_range(check, "codes", codes, 15, allowed, stream);
     if (zeros) check_range(check, "zeros", *zeros, 15, allowed, stream);
+  }
+  if (sorted) {
+    const std::vector<int32_t> tables = sort_columns(g_idx, spec.group_size);
+    copy_bytes(weight.device, stream, const_cast<int32_t*>(column_map(spec, storage.data)),
+               tables.data(), 4 * tables.size());
   }
   write_packed(spec, GivenCodes{codes, scales, zeros.value_or(TensorView{})}, storage, stream);
   return weight;
@@ -97,6 +158,7 @@ Weight quantize(const WeightSpec& spec, const TensorView& weight, const MutableT
   const Weight packed = weight_in(check, spec, storage);
   check.tensor("weight", weight, {spec.n, spec.k},
                {DType::kFloat32, DType::kFloat16, DType::kBFloat16}, packed.device);
+  check.that(spec.sorted_k == 0, "the spec is reordered, but only pack takes g_idx");
   const float limit = max_weight(spec.dtype);
   check_range(check, "weight", weight, limit,
               concat("finite, and at most ", limit, " in magnitude for ", spec.dtype), stream);
@@ -117,12 +179,29 @@ void unpack(const Weight& weight, const MutableTensorView& codes, const MutableT
   check_output("scales", scales, spec.groups(), spec.dtype);
   if (zeros) check_output("zeros", *zeros, spec.groups(), DType::kUInt8);
 
-  const Unpack read{.pieces = {spec},
+  const Unpack read{.pieces = {spec, column_map(spec, weight.data)},
                     .packed = static_cast<const uint8_t*>(weight.data),
                     .codes = codes,
                     .scales = scales,
                     .zeros = zeros.value_or(MutableTensorView{})};
   for_each(weight.device, stream, read.pieces.count(), read);
+}
+
+std::vector<int32_t> group_index(const Weight& weight, Stream stream) {
+  validate(Checker("group_index"), weight);
+  const WeightSpec& spec = weight.spec;
+  std::vector<int32_t> columns(spec.packed_k());
+  if (spec.sorted_k > 0) {
+    copy_bytes(weight.device, stream, columns.data(), column_map(spec, weight.data),
+               4 * columns.size());
+  } else {
+    std::iota(columns.begin(), columns.end(), 0);
+  }
+  std::vector<int32_t> g_idx(spec.k);
+  for (int64_t col = 0; col < spec.packed_k(); ++col) {
+    if (columns[col] >= 0) g_idx.at(columns[col]) = plain_group(spec, col);
+  }
+  return g_idx;
 }
 
 void dequantize(const Weight& weight, const MutableTensorView& out, Stream stream) {
@@ -132,8 +211,9 @@ void dequantize(const Weight& weight, const MutableTensorView& out, Stream strea
                {DType::kFloat32, DType::kFloat16, DType::kBFloat16}, weight.device);
   check.writable("out", out);
 
-  const Unpack read{
-      .pieces = {weight.spec}, .packed = static_cast<const uint8_t*>(weight.data), .values = out};
+  const Unpack read{.pieces = {weight.spec, column_map(weight.spec, weight.data)},
+                    .packed = static_cast<const uint8_t*>(weight.data),
+                    .values = out};
   for_each(weight.device, stream, read.pieces.count(), read);
 }
 

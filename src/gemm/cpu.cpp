@@ -49,12 +49,18 @@ class Job {
  private:
   NYBBLE_HD void load_x(int chunk) {
     const int first = chunk * kChunkCols;
-    const int count = std::min(kChunkCols, problem_.k - first);
+    const Activations& x = problem_.x;
+    const bool in_order = x.columns == nullptr && first + kChunkCols <= x.k;
     for (int token = 0; token < kTokens; ++token) {
-      const T* row = static_cast<const T*>(problem_.x) + (first_token_ + token) * problem_.x_stride;
+      const int64_t row = first_token_ + token;
       float values[kChunkCols];
-      for (int col = 0; col < count; ++col) values[col] = row[first + col].value();
-      std::fill(values + count, values + kChunkCols, 0.0F);
+      if (in_order) {
+        for (int col = 0; col < kChunkCols; ++col)
+          values[col] = T{*x.rows.at(row, first + col)}.value();
+      } else {
+        for (int col = 0; col < kChunkCols; ++col)
+          values[col] = T{x.at(row, x.source(first + col))}.value();
+      }
       for (int span = 0; span < kChunkSpans; ++span) {
 #pragma GCC unroll 32
         for (int i = 0; i < kSpanCols; ++i) {
@@ -114,8 +120,7 @@ class Job {
           const Floats& sum = sums_[row + i][token];
           totals[i] = (sum[0] + sum[4] + (sum[2] + sum[6])) + (sum[1] + sum[5] + (sum[3] + sum[7]));
         }
-        epilogue.store(epilogue.row<T>(first_token_ + token), tiles_.first * kTileRows + row,
-                       totals);
+        epilogue.finish<T>(first_token_ + token, tiles_.first * kTileRows + row, totals);
       }
     }
   }

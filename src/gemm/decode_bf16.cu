@@ -2,6 +2,6 @@
 
 namespace nybble::gemm {
 
-template void launch_decode_as<BFloat16>(const DecodeParams&, Device, Stream);
+template void launch_instance<BFloat16>(const Params<DecodePlan>&, Device, Stream);
 
 }  // namespace nybble::gemm

@@ -1,17 +1,15 @@
 // One block's share of a decode GEMM.
 #pragma once
 
-#include "gemm/decode_params.h"
+#include "gemm/params.h"
 #include "ptx/shared.cuh"
 
 namespace nybble::gemm {
 
 struct DecodeBlock {
-  __device__ DecodeBlock(const DecodeParams& params, const void* shared_memory)
+  __device__ DecodeBlock(const Params<DecodePlan>& params, const void* shared_memory)
       : params(params), shared(ptx::shared_address(shared_memory)) {
     tiles.count = ptx::warp_uniform(tiles.count);
-    tokens.first = blockIdx.y * kDecodeTokens;
-    tokens.count = min(static_cast<int>(problem.m) - tokens.first, kDecodeTokens);
   }
 
   /// A barrier that completes once the previous kernel has ended.
@@ -20,7 +18,7 @@ struct DecodeBlock {
   /// A word that may be written and is never read.
   __device__ ptx::SharedAddress sink() const { return shared + sizeof(uint64_t); }
 
-  const DecodeParams& params;
+  const Params<DecodePlan>& params;
   const ptx::SharedAddress shared;
   const Problem& problem = params.problem;
   const DecodePlan& plan = params.plan;
@@ -29,7 +27,6 @@ struct DecodeBlock {
   const int rank = blockIdx.x & (plan.choice.split_k - 1);  ///< In the cluster.
   Range tiles = plan.cluster_tiles[blockIdx.x >> plan.log2_split_k];
   const Range chunks = plan.block_chunks[rank];
-  Range tokens;
 };
 
 }  // namespace nybble::gemm

@@ -3,32 +3,18 @@
 
 #include "device/ring.cuh"
 #include "gemm/decode_block.cuh"
-#include "ptx/copy.cuh"
+#include "gemm/gather.cuh"
+#include "gemm/weight_cursor.cuh"
 
 namespace nybble::gemm {
 
 /// Copies every `plan.feeders`-th chunk. It starts before the previous kernel has ended.
 __device__ __forceinline__ void feed_weights(const DecodeBlock& block, int feeder) {
-  const Layout& layout = block.problem.layout;
   const DecodePlan& plan = block.plan;
   const int stride = plan.feeders;
-  const int first = block.chunks.first + feeder;
-  const uint8_t* codes = block.problem.weight + layout.codes_at(first, block.tiles.first);
-  const uint8_t* params = block.problem.weight + layout.params_at(first, block.tiles.first);
-  const int code_bytes = ptx::warp_uniform(block.tiles.count * layout.code_bytes());
-  const int param_bytes = ptx::warp_uniform(block.tiles.count * layout.param_bytes());
-  const uint64_t code_step = ptx::warp_uniform(layout.codes_at(stride, 0));
-  const uint64_t param_step =
-      ptx::warp_uniform(layout.params_at(stride, 0) - layout.params_at(0, 0));
-  const uint64_t policy = ptx::evict_first_policy();
+  WeightCursor weights(block.problem, block.tiles, block.chunks.first + feeder, stride, true);
   const auto copy = [&](RingSlot slot) {
-    if (ptx::elect_one()) {
-      ptx::mbarrier_expect(slot.full(), code_bytes + param_bytes);
-      ptx::cp_async_bulk(slot.data(), codes, code_bytes, slot.full(), policy);
-      ptx::cp_async_bulk(slot.data() + code_bytes, params, param_bytes, slot.full(), policy);
-    }
-    codes += code_step;
-    params += param_step;
+    weights.copy(slot.data(), slot.data() + weights.code_bytes(), slot.full());
   };
 
   if (plan.delay_clocks > 0) {
@@ -79,21 +65,18 @@ __device__ __forceinline__ void feed_x(const DecodeBlock& block) {
     for_each_slot([&](RingSlot slot, int col) {
       if (!ptx::elect_one()) return;
       ptx::mbarrier_expect(slot.full(), plan.tokens * plan.x_row_bytes);
-      ptx::cp_async_tensor(slot.data(), &block.params.x_map, col * 2 / WordMatrix::kWordBytes,
-                           block.tokens.first, slot.full());
+      ptx::cp_async_tensor(slot.data(), &block.params.x_map, col * 2 / kXWordBytes, 0, slot.full());
     });
     return;
   }
 
   for_each_slot([&](RingSlot slot, int first_col) {
 #pragma unroll 1
-    for (int token = 0; token < block.tokens.count; ++token) {
-      const auto* row =
-          static_cast<const uint16_t*>(problem.x) + (block.tokens.first + token) * problem.x_stride;
-#pragma unroll 4
-      for (int col = block.lane; col < plan.x_chunks * kChunkCols; col += 32) {
-        ptx::shared_at<uint16_t>(slot.data() + token * plan.x_row_bytes + 2 * col) =
-            first_col + col < problem.k ? __ldcg(row + first_col + col) : 0;
+    for (int col = 2 * block.lane; col < plan.x_chunks * kChunkCols; col += 2 * 32) {
+      const ColumnGather gather(problem.x, first_col + col);
+#pragma unroll 1
+      for (int token = 0; token < plan.tokens; ++token) {
+        ptx::shared_at<uint32_t>(slot.data() + token * plan.x_row_bytes + 2 * col) = gather(token);
       }
     }
     ptx::mbarrier_arrive(slot.full());
@@ -103,13 +86,19 @@ __device__ __forceinline__ void feed_x(const DecodeBlock& block) {
 /// Brings what the epilogue will read into L1. From L2, it would wait behind the weights.
 __device__ __forceinline__ void warm_epilogue(const DecodeBlock& block) {
   const Epilogue& epilogue = block.problem.epilogue;
-  if (epilogue.bias == nullptr) return;
-  cudaGridDependencySynchronize();
+  if (epilogue.bias.data == nullptr && epilogue.residual.data == nullptr) return;
   const int col = (block.tiles.first + block.lane) * kTileRows;
+  const bool per_token = epilogue.residual.data != nullptr || epilogue.bias.stride != 0;
+  cudaGridDependencySynchronize();
   if (block.lane >= block.tiles.count) return;
-  const uint16_t value = __ldca(static_cast<const uint16_t*>(epilogue.bias) + col);
-  // The compiler would drop a load whose value is not used.
-  atomicOr(&ptx::shared_at<uint32_t>(block.sink()), value);
+  uint32_t seen = 0;
+#pragma unroll 4
+  for (int token = 0; token < (per_token ? block.plan.tokens : 1); ++token) {
+    epilogue.for_each_operand(token, col,
+                              [&](const uint16_t* address) { seen |= __ldca(address); });
+  }
+  // The compiler would drop loads whose values are not used.
+  atomicOr(&ptx::shared_at<uint32_t>(block.sink()), seen);
 }
 
 }  // namespace nybble::gemm

@@ -2,6 +2,6 @@
 
 namespace nybble::gemm {
 
-template void launch_decode_as<Float16>(const DecodeParams&, Device, Stream);
+template void launch_instance<Float16>(const Params<DecodePlan>&, Device, Stream);
 
 }  // namespace nybble::gemm

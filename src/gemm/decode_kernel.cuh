@@ -33,9 +33,8 @@ __device__ __forceinline__ void multiply(const DecodeBlock& block, int team, int
   const int first_params = block.tiles.count * kCodeBytes + first_tile * param_bytes;
   RingCursor x_ring(block.shared, plan.x, team / kMaxXChunks, ceil_div(plan.teams, kMaxXChunks));
   RingCursor weight_ring(block.shared, plan.weights, team, plan.teams);
-  Product product(block.lane, block.tokens.count,
-                  team % kMaxXChunks * kChunkCols * sizeof(uint16_t), plan.x_row_bytes,
-                  layout.has_zeros);
+  Product product(block.lane, plan.tokens, team % kMaxXChunks * kChunkCols * sizeof(uint16_t),
+                  plan.x_row_bytes, layout.has_zeros);
   typename Product::Sums sums[kTiles > 0 ? kTiles : 1] = {};
 
 #pragma unroll 1
@@ -81,7 +80,7 @@ __device__ __forceinline__ void consume(const DecodeBlock& block, int warp) {
 
 template <class Product>
 __global__ void __launch_bounds__(kDecodeThreads, 2)
-    decode_kernel(const __grid_constant__ DecodeParams params) {
+    decode_kernel(const __grid_constant__ Params<DecodePlan> params) {
   extern __shared__ __align__(128) char shared[];
   cudaTriggerProgrammaticLaunchCompletion();
   const DecodeBlock block(params, shared);

@@ -1,4 +1,3 @@
-// Picks the decode kernel's instance. Each dtype is compiled in a file of its own.
 #pragma once
 
 #include "gemm/decode_kernel.cuh"
@@ -8,12 +7,11 @@
 namespace nybble::gemm {
 
 template <class T>
-void launch_decode_as(const DecodeParams& params, Device device, Stream stream) {
+void launch_instance(const Params<DecodePlan>& params, Device device, Stream stream) {
   const DecodePlan& plan = params.plan;
   const Layout& layout = params.problem.layout;
-  const LaunchShape shape{
-      dim3(plan.clusters * plan.choice.split_k, ceil_div(params.problem.m, kDecodeTokens)),
-      kDecodeThreads, plan.shared_bytes(), plan.choice.split_k};
+  const LaunchShape shape{dim3(plan.clusters * plan.choice.split_k), kDecodeThreads,
+                          plan.shared_bytes(), plan.choice.split_k};
   dispatch<4, 8>(layout.bits, [&](auto bits) {
     dispatch<1, 2, 4>(layout.block_groups, [&](auto groups) {
       dispatch<1, 2>(plan.token_tiles(), [&](auto token_tiles) {

@@ -46,17 +46,12 @@ class BlockProduct {
 
   __device__ void accumulate(Sums& sums, ptx::SharedAddress codes,
                              ptx::SharedAddress params) const {
-    uint32_t words[2 * kBits];
-#pragma unroll
-    for (int i = 0; i < kBits / 2; ++i) {
-      *reinterpret_cast<uint4*>(words + 4 * i) =
-          ptx::shared_at<uint4>(codes + code_offset_ + 512 * i);
-    }
+    LaneCodes<kBits> lane_codes;
+    lane_codes.load(codes + code_offset_);
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       const ptx::SharedAddress zeros = params + Layout::zero_offset(kGroups, group, row_);
-      const Decoder decoder(has_zeros_ ? ptx::shared_at<uint16_t>(zeros)
-                                       : Decoder::kSymmetricZeros);
+      const Decoder decoder(LaneCodes<kBits>::zeros(has_zeros_, zeros));
       Sums unscaled = {};
       constexpr int kSteps = 2 * kChunkSpans / kGroups;
 #pragma unroll
@@ -64,11 +59,7 @@ class BlockProduct {
         const int span = step / 2;
         const int half = step % 2;
         uint32_t a[4];
-        if constexpr (kBits == 4) {
-          decoder.decode(a, words[step], words[step]);
-        } else {
-          decoder.decode(a, words[4 * span + half], words[4 * span + 2 + half]);
-        }
+        lane_codes.decode(a, step, decoder);
 #pragma unroll
         for (int i = 0; i < kTokenTiles; ++i) {
           ptx::mma_m16n8k16<T>(unscaled[i], a, x_[i][span][2 * half], x_[i][span][2 * half + 1]);

@@ -107,7 +107,7 @@ std::optional<DecodePlan> make_decode_plan(DecodeChoice choice, const Layout& la
   if (choice.split_k > std::min(layout.chunks, gpu.sms)) return std::nullopt;
   DecodePlan plan;
   plan.choice = choice;
-  plan.tokens = static_cast<int>(std::min<int64_t>(m, kDecodeTokens));
+  plan.tokens = static_cast<int>(m);
   plan.log2_split_k = std::countr_zero(static_cast<unsigned>(choice.split_k));
   plan.teams = kDecodeWarps / choice.team_warps;
   plan.log2_teams = std::countr_zero(static_cast<unsigned>(plan.teams));
@@ -117,7 +117,7 @@ std::optional<DecodePlan> make_decode_plan(DecodeChoice choice, const Layout& la
   const int wave = gpu.sms >> plan.log2_split_k;
   const int most_tiles = std::min(choice.team_warps * kMaxWarpTiles, layout.bits == 4 ? 32 : 16);
   const int waves = ceil_div(layout.tiles, wave * most_tiles);
-  if (waves > 1 && (plan.teams > 1 || choice.split_k > 1)) return std::nullopt;
+  if (waves > 1 && (plan.teams > 1 || choice.split_k > 1 || gpu.is_capped)) return std::nullopt;
   plan.clusters = wave * waves;
   plan.cluster_tiles = EvenSplit::of(layout.tiles, plan.clusters);
   plan.block_chunks = EvenSplit::of(layout.chunks, choice.split_k);
@@ -136,23 +136,10 @@ std::optional<DecodePlan> make_decode_plan(DecodeChoice choice, const Layout& la
   return plan;
 }
 
-DecodePlan plan_decode(const Layout& layout, int64_t m, const GpuInfo& gpu) {
-  std::optional<DecodePlan> best;
-  for (const int split_k : {1, 2, 8}) {
-    if (split_k > 2 && layout.tiles > gpu.sms) continue;  // Pairs already fill the GPU.
-    for (const int team_warps : {1, 2, 4, 8}) {
-      const auto plan = make_decode_plan({split_k, team_warps}, layout, m, gpu);
-      if (plan && (!best || plan->cost < best->cost)) best = plan;
-    }
-  }
-  return best.value();  // One team without split_k always fits.
-}
-
-std::ostream& operator<<(std::ostream& stream, const DecodePlan& plan) {
-  return stream << "decode clusters=" << plan.clusters << " split_k=" << plan.choice.split_k
-                << " team_warps=" << plan.choice.team_warps << " x_slots=" << plan.x.slots
-                << " weight_slots=" << plan.weights.slots
-                << " shared_bytes=" << plan.shared_bytes();
+void DecodePlan::print(std::ostream& stream) const {
+  stream << "decode clusters=" << clusters << " split_k=" << choice.split_k
+         << " team_warps=" << choice.team_warps << " x_slots=" << x.slots
+         << " weight_slots=" << weights.slots;
 }
 
 }  // namespace nybble::gemm

@@ -10,13 +10,14 @@
 
 namespace nybble::gemm {
 
-inline constexpr int kDecodeTokens = 16;  ///< More tokens than this take more blocks.
+inline constexpr int kDecodeTokens = 16;  ///< At most.
 inline constexpr int kDecodeWarps = 8;    ///< That multiply.
 inline constexpr int kMaxWarpTiles = 4;
 inline constexpr int kMmaTokens = 8;
 
 /// A tensor copy moves rows of up to 2 KB, so a slot of x holds at most this many chunks.
 inline constexpr int kMaxXChunks = 4;
+inline constexpr int kXWordBytes = 8;
 
 /// One tile by eight tokens of fp32 sums.
 inline constexpr int kFragmentBytes = kTileRows * kMmaTokens * 4;
@@ -30,7 +31,7 @@ struct DecodeChoice {
 struct DecodePlan {
   DecodeChoice choice;
   int clusters = 0;
-  int tokens = 0;  ///< In a block.
+  int tokens = 0;
   int teams = 0;
   int log2_teams = 0;
   int log2_split_k = 0;
@@ -53,17 +54,11 @@ struct DecodePlan {
 
   int token_tiles() const { return ceil_div(tokens, kMmaTokens); }
   int shared_bytes() const { return inbox.end(); }
+  void print(std::ostream& stream) const;
 };
 
 /// Works out a choice, if it suits the problem and fits half of an SM.
 std::optional<DecodePlan> make_decode_plan(DecodeChoice choice, const Layout& layout, int64_t m,
                                            const GpuInfo& gpu);
-
-/// The plan of least cost.
-DecodePlan plan_decode(const Layout& layout, int64_t m, const GpuInfo& gpu);
-
-void launch_decode(const DecodePlan& plan, const Problem& problem, Device device, Stream stream);
-
-std::ostream& operator<<(std::ostream& stream, const DecodePlan& plan);
 
 }  // namespace nybble::gemm

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "device/ring.cuh"
+#include "device/vector.cuh"
 #include "gemm/decode_block.cuh"
 #include "ptx/copy.cuh"
 
@@ -18,15 +19,7 @@ class DecodeReduction {
   static_assert(kTokenTiles * kFragmentBytes <= kCodeBytes, "sums replace their tile's codes");
 
  public:
-  /// Everything that can be is worked out here, while the previous kernel is still running.
-  __device__ DecodeReduction(const DecodeBlock& block, int warp) : block_(block), warp_(warp) {
-    // All of a warp's fragments are for the same eight tokens.
-    const int token = warp % kTokenTiles * kMmaTokens + block.lane % 4 * 2 + block.lane / 16;
-    const T* row = block.problem.epilogue.template row<T>(block.tokens.first + token);
-    out_row_ = reinterpret_cast<T*>(
-        ptx::pinned(token < block.tokens.count ? reinterpret_cast<int64_t>(row) : 0));
-    first_col_ = ptx::pinned(block.tiles.first * kTileRows + block.lane / 4 % 4 * Epilogue::kWidth);
-  }
+  __device__ DecodeReduction(const DecodeBlock& block, int warp) : block_(block), warp_(warp) {}
 
   /// The sums that block `rank` of a cluster finishes are those of the tiles `rank`, `rank +
   /// split_k` and so on. Called by one thread.
@@ -100,9 +93,6 @@ class DecodeReduction {
   // Adds 1, 2, 4 or 8 values that lie `stride` bytes apart. This code runs once, from a cold
   // instruction cache, so it is kept short.
   __device__ static float4 add_up(ptx::SharedAddress first, int count, int stride) {
-    const auto add = [](float4 a, float4 b) {
-      return float4{a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
-    };
     float4 sum = ptx::shared_at<float4>(first);
     float4 second{};
     if (count > 1) second = ptx::shared_at<float4>(first + stride);
@@ -118,15 +108,18 @@ class DecodeReduction {
   __device__ void store(int tile, float4 sum) const {
     constexpr float kEven = Product::Decoder::kEvenFactor;
     constexpr float kOdd = Product::Decoder::kOddFactor;
-    if (out_row_ == nullptr) return;
-    block_.problem.epilogue.store(out_row_, first_col_ + tile * kTileRows,
-                                  {sum.x * kEven, sum.y * kOdd, sum.z * kEven, sum.w * kOdd});
+    // All of a warp's fragments are for the same eight tokens.
+    const unsigned token = static_cast<unsigned>(warp_) % kTokenTiles * kMmaTokens +
+                           block_.lane % 4 * 2 + block_.lane / 16;
+    const int col =
+        (block_.tiles.first + tile) * kTileRows + block_.lane / 4 % 4 * Epilogue::kWidth;
+    if (token >= block_.plan.tokens) return;
+    block_.problem.epilogue.finish<T>(token, col,
+                                      {sum.x * kEven, sum.y * kOdd, sum.z * kEven, sum.w * kOdd});
   }
 
   const DecodeBlock& block_;
   int warp_;
-  T* out_row_;  // Null if this lane's token does not exist.
-  int first_col_;
 };
 
 }  // namespace nybble::gemm

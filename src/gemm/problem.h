@@ -9,12 +9,32 @@
 
 namespace nybble::gemm {
 
+/// x as kernels see it: in the packed weight's order of columns, and followed by zeros.
+struct Activations {
+  Rows rows;
+  int k = 0;                         ///< The packed weight's columns.
+  const int32_t* columns = nullptr;  ///< If it is reordered, the column of x for each, or -1.
+
+  /// The column of x that goes with a packed column, or -1 if it stands for zero.
+  NYBBLE_HD int source(int col) const {
+    return col >= k ? -1 : columns != nullptr ? columns[col] : col;
+  }
+
+  NYBBLE_HD uint16_t at(int64_t token, int source_col) const {
+    return source_col < 0 ? 0 : *rows.at(token, source_col);
+  }
+
+  /// Whether copy engines can read it as it lies.
+  bool is_direct() const {
+    return columns == nullptr && reinterpret_cast<uintptr_t>(rows.data) % 16 == 0 &&
+           rows.stride % 8 == 0 && rows.stride >= k;
+  }
+};
+
 struct Problem {
   int64_t m = 0;
-  int k = 0;
   DType dtype = DType::kBFloat16;
-  const void* x = nullptr;
-  int64_t x_stride = 0;
+  Activations x;
   const uint8_t* weight = nullptr;
   Layout layout;
   Epilogue epilogue;
@@ -23,13 +43,18 @@ struct Problem {
   Problem rows(int64_t first, int64_t count) const {
     Problem part = *this;
     part.m = count;
-    part.x = static_cast<const uint16_t*>(x) + first * x_stride;
-    part.epilogue.out = epilogue.row<uint16_t>(first);
+    for (Rows* rows :
+         {&part.x.rows, &part.epilogue.out, &part.epilogue.bias, &part.epilogue.residual}) {
+      if (rows->data != nullptr) rows->data = rows->at(first, 0);
+    }
     return part;
   }
 };
 
-/// Checks the arguments of `linear`.
+/// Checks `x` and the weight.
+Activations make_activations(const TensorView& x, const Weight& weight);
+
+/// Checks all arguments of `linear` but the tuning.
 Problem make_problem(const TensorView& x, const Weight& weight, const MutableTensorView& out,
                      const LinearOptions& options);
 

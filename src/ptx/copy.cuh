@@ -35,10 +35,14 @@ __device__ __forceinline__ void send_to_block(int rank, SharedAddress target, fl
       : "memory");
 }
 
-/// An L2 policy for data that is read once.
-__device__ __forceinline__ uint64_t evict_first_policy() {
+/// An L2 policy. Data that is read once should make way first.
+__device__ __forceinline__ uint64_t l2_policy(bool read_once) {
   uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  if (read_once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  }
   return policy;
 }
 
@@ -49,6 +53,10 @@ __device__ __forceinline__ void cp_async_bulk(SharedAddress target, const void* 
       " [%0], [%1], %2, [%3], %4;" ::"r"(target),
       "l"(source), "r"(bytes), "r"(barrier), "l"(l2_policy)
       : "memory");
+}
+
+__device__ __forceinline__ void prefetch_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 }  // namespace nybble::ptx

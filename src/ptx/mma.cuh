@@ -25,6 +25,13 @@ __device__ __forceinline__ void mma_m16n8k16(float (&d)[4], const uint32_t (&a)[
 #undef NYBBLE_MMA
 }
 
+/// `a & mask | bits` in one instruction. Written in C++ with two constants, it takes two.
+__device__ __forceinline__ uint32_t and_or(uint32_t a, uint32_t mask, uint32_t bits) {
+  uint32_t d;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(d) : "r"(a), "r"(mask), "r"(bits));
+  return d;
+}
+
 /// `a * b + c` on both halves of a register. Subnormal inputs keep their value.
 template <class T>
 __device__ __forceinline__ uint32_t fma_x2(uint32_t a, uint32_t b, uint32_t c) {

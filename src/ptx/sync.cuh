@@ -36,6 +36,16 @@ __device__ __forceinline__ void mbarrier_arrive(SharedAddress barrier) {
   cuda::ptx::mbarrier_arrive(&shared_at<uint64_t>(barrier));
 }
 
+/// One lane of a converged warp arrives, if `wanted`. There is no branch: inside a run of wgmma,
+/// one would make the compiler wait for every product in turn.
+__device__ __forceinline__ void mbarrier_arrive_once(SharedAddress barrier, bool wanted) {
+  asm volatile(
+      "{ .reg .pred p; elect.sync _|p, 0xffffffff; setp.ne.and.b32 p, %1, 0, p;\n"
+      "@p mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(barrier),
+      "r"(int{wanted})
+      : "memory");
+}
+
 /// Arrives, and makes the phase also wait for copies of `bytes` in all.
 __device__ __forceinline__ void mbarrier_expect(SharedAddress barrier, uint32_t bytes) {
   cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta,

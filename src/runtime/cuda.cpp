@@ -1,5 +1,6 @@
 #include "runtime/cuda.h"
 
+#include <mutex>
 #include <vector>
 
 #include "runtime/check.h"
@@ -9,24 +10,28 @@
 namespace nybble {
 namespace {
 
-std::vector<GpuInfo> query_gpus() {
+GpuInfo query_gpu(Device device) {
+  const auto get = [device](cudaDeviceAttr attribute) {
+    int value = 0;
+    check_cuda(cudaDeviceGetAttribute(&value, attribute, device.cuda_index),
+               "reading device attributes");
+    return value;
+  };
+  return {.capability =
+              10 * get(cudaDevAttrComputeCapabilityMajor) + get(cudaDevAttrComputeCapabilityMinor),
+          .sms = get(cudaDevAttrMultiProcessorCount),
+          .shared_bytes_per_sm = get(cudaDevAttrMaxSharedMemoryPerMultiprocessor)};
+}
+
+struct KnownGpu {
+  std::once_flag queried;
+  GpuInfo info;
+};
+
+std::vector<KnownGpu> count_gpus() {
   int count = 0;
   check_cuda(cudaGetDeviceCount(&count), "counting devices");
-  std::vector<GpuInfo> gpus;
-  for (int index = 0; index < count; ++index) {
-    const auto get = [index](cudaDeviceAttr attribute) {
-      int value = 0;
-      check_cuda(cudaDeviceGetAttribute(&value, attribute, index), "reading device attributes");
-      return value;
-    };
-    gpus.push_back({
-        .capability =
-            10 * get(cudaDevAttrComputeCapabilityMajor) + get(cudaDevAttrComputeCapabilityMinor),
-        .sms = get(cudaDevAttrMultiProcessorCount),
-        .shared_bytes_per_sm = get(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
-    });
-  }
-  return gpus;
+  return std::vector<KnownGpu>(count);
 }
 
 }  // namespace
@@ -38,16 +43,32 @@ void check_cuda(cudaError_t error, const char* action) {
 }
 
 const GpuInfo& gpu_info(Device device) {
-  static const std::vector<GpuInfo> gpus = query_gpus();
+  static std::vector<KnownGpu> gpus = count_gpus();
   if (static_cast<size_t>(device.cuda_index) >= gpus.size()) {
     throw DeviceError(concat(device, " does not exist: there are ", gpus.size(), " GPUs"));
   }
-  return gpus[device.cuda_index];
+  KnownGpu& gpu = gpus[device.cuda_index];
+  // Only for the devices in use: counting clusters needs a context.
+  std::call_once(gpu.queried, [&] {
+    gpu.info = query_gpu(device);
+    if (gpu.info.capability != 90) return;
+    const DeviceGuard guard(device);
+    for (int size = 1; size <= kMaxCluster; ++size) {
+      gpu.info.clusters[size] = count_clusters(size, gpu.info.shared_bytes_per_sm);
+    }
+  });
+  return gpu.info;
 }
 
 void cuda_synchronize(Device device, Stream stream) {
   const DeviceGuard guard(device);
   check_cuda(cudaStreamSynchronize(stream), "waiting for the stream");
+}
+
+void cuda_copy(Device device, Stream stream, void* target, const void* source, size_t bytes) {
+  const DeviceGuard guard(device);
+  check_cuda(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDefault, stream), "copying");
+  cuda_synchronize(device, stream);
 }
 
 DeviceGuard::DeviceGuard(Device device) {

@@ -10,6 +10,9 @@ namespace nybble {
 /// Throws a DeviceError that says what was being done.
 void check_cuda(cudaError_t error, const char* action);
 
+/// How many clusters of `size` blocks the current device runs at once, each block taking an SM.
+int count_clusters(int size, int shared_bytes_per_sm);
+
 /// Makes a device current until the end of the scope.
 class DeviceGuard {
  public:

@@ -51,9 +51,7 @@ std::optional<Finding> cuda_find_first(Device device, Stream stream, int64_t cou
   });
 
   Finding finding;
-  check_cuda(cudaMemcpyAsync(&finding, shared, sizeof(Finding), cudaMemcpyDeviceToHost, stream),
-             "reading a search result");
-  cuda_synchronize(device, stream);
+  cuda_copy(device, stream, &finding, shared, sizeof(Finding));
   if (finding.index == count) return std::nullopt;
   return finding;
 }

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <optional>
 
 #include "nybble/device.h"
@@ -23,6 +24,7 @@ template <class Search>
 std::optional<Finding> cuda_find_first(Device device, Stream stream, int64_t count,
                                        const Search& search);
 void cuda_synchronize(Device device, Stream stream);
+void cuda_copy(Device device, Stream stream, void* target, const void* source, size_t bytes);
 
 /// Calls `function(index)` for every index below `count`, in any order.
 template <class Function>
@@ -48,6 +50,15 @@ std::optional<Finding> find_first(Device device, Stream stream, int64_t count,
   }
   if (first == count) return std::nullopt;
   return Finding{first, search.value(first)};
+}
+
+/// Copies between the host and `device`, either way, and waits for `stream`.
+inline void copy_bytes(Device device, Stream stream, void* target, const void* source,
+                       size_t bytes) {
+  if constexpr (kBuiltWithCuda) {
+    if (device.is_cuda()) return cuda_copy(device, stream, target, source, bytes);
+  }
+  std::memcpy(target, source, bytes);
 }
 
 inline void synchronize(Device device, Stream stream) {

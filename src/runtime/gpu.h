@@ -1,6 +1,8 @@
 // Facts about a GPU, as plain values that planning can use without CUDA.
 #pragma once
 
+#include <array>
+
 #include "nybble/device.h"
 
 namespace nybble {
@@ -11,10 +13,17 @@ inline constexpr bool kBuiltWithCuda = NYBBLE_WITH_CUDA;
 /// The driver keeps this much shared memory for every resident block.
 inline constexpr int kReservedSharedBytes = 1024;
 
+inline constexpr int kMaxCluster = 8;
+
 struct GpuInfo {
   int capability = 0;  ///< 90 for sm_90.
   int sms = 0;
   int shared_bytes_per_sm = 0;
+  bool is_capped = false;  ///< Whether the GPU has more SMs, which extra blocks would run on.
+
+  /// How many clusters of each size run at once, at one block an SM. The SMs come in unequal sets,
+  /// which a cluster cannot span.
+  std::array<int, kMaxCluster + 1> clusters{};
 };
 
 /// Queried once per device.

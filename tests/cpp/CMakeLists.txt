@@ -8,9 +8,9 @@ set(INSTALL_GTEST OFF)
 FetchContent_MakeAvailable(googletest)
 
 add_executable(nybble_tests
-  decode_plan_test.cpp
   formats_test.cpp
   linear_test.cpp
+  plan_test.cpp
   support.cpp
   validation_test.cpp
 )

@@ -1,41 +1,73 @@
 // Plans that the planner would not pick at these sizes, and launches that overlap.
-#include "gemm/decode_plan.h"
+#include <algorithm>
+#include <numeric>
+
 #include "runtime/cuda.h"
+#include "runtime/host_device.h"
 #include "support.h"
 
 namespace nybble::test {
 namespace {
 
-TEST(Hopper, EveryDecodePlanIsRight) {
-  NYBBLE_REQUIRE_GPU();
-  const Device device = Device::cuda();
-  std::mt19937 random(1);
-  // With few SMs, small weights give every count of tiles to a warp and wrap the rings.
-  GpuInfo gpu = gpu_info(device);
-  gpu.sms = 8;
-  int plans = 0;
-  for (int round = 0; round < 2; ++round) {
-    for (WeightSpec spec : all_formats(0, 0)) {
-      spec.n = static_cast<int64_t>(1 + random() % (round == 0 ? 300 : 1200));
-      spec.k = static_cast<int64_t>(8 * (1 + random() % (round == 0 ? 1000 : 300)) +
-                                    round * (random() % 2));
-      const RandomWeight weight(spec, device, random);
-      for (const int split_k : {1, 2, 4, 8}) {
-        for (const int team_warps : {1, 2, 4, 8}) {
-          const auto m = static_cast<int64_t>(1 + random() % 18);
-          const auto plan = gemm::make_decode_plan({split_k, team_warps}, Layout::of(spec), m, gpu);
-          if (!plan) continue;
-          const RandomCall call(weight, {.m = m, .bias = true}, random);
-          gemm::launch_decode(
-              *plan, gemm::make_problem(call.x(), weight.packed, call.out(), call.options()),
-              device, nullptr);
-          ASSERT_TRUE(call.is_right()) << describe(spec) << ", m " << m << ", " << *plan;
-          ++plans;
-        }
-      }
+// With few SMs, small weights give every count of tiles to a warp and wrap the rings.
+void check_every_plan(unsigned most_n, unsigned most_k,
+                      const std::function<int64_t(std::mt19937&)>& tokens, int max_sms,
+                      size_t most_plans) {
+  std::mt19937 random(most_n);
+  for (WeightSpec spec : all_formats(0, 0)) {
+    spec.n = static_cast<int64_t>(1 + random() % most_n);
+    spec.k = static_cast<int64_t>(8 * (1 + random() % (most_k / 8)) + (random() % 4 == 0 ? 1 : 0));
+    if (random() % 2 == 0) spec.n = round_up(spec.n, 4);
+    const RandomWeight weight(spec, Device::cuda(), random);
+    const int64_t m = tokens(random);
+    const auto plans = linear_plans(m, weight.packed, max_sms);
+    std::vector<int> indices(plans.size());
+    std::iota(indices.begin(), indices.end(), 0);
+    std::shuffle(indices.begin(), indices.end(), random);
+    indices.resize(std::min(most_plans, plans.size()));
+    for (const int index : indices) {
+      const RandomCall call(weight, {.m = m, .bias = true}, random);
+      LinearOptions options = call.options();
+      options.tuning = {index, max_sms};
+      linear(call.x(), weight.packed, call.out(), options);
+      ASSERT_TRUE(call.is_right()) << describe(spec) << ", m " << m << ", " << plans[index];
     }
   }
-  EXPECT_GT(plans, 200);
+}
+
+TEST(Hopper, DecodePlans) {
+  NYBBLE_REQUIRE_GPU();
+  const auto tokens = [](std::mt19937& random) { return 1 + random() % 16; };
+  check_every_plan(128, 8000, tokens, 8, 12);
+  check_every_plan(1200, 2400, tokens, 8, 12);
+}
+
+TEST(Hopper, BatchPlans) {
+  NYBBLE_REQUIRE_GPU();
+  check_every_plan(
+      300, 1600, [](std::mt19937& random) { return 17 + random() % 130; }, 0, 8);
+  check_every_plan(
+      600, 300, [](std::mt19937& random) { return 17 + random() % 400; }, 3, 4);
+}
+
+TEST(Hopper, TheSizeOfTheWorkspaceChangesNoBit) {
+  NYBBLE_REQUIRE_GPU();
+  std::mt19937 random(4);
+  const RandomWeight weight({.n = 72, .k = 203}, Device::cuda(), random);
+  for (const int m : {5, 300}) {
+    std::vector<std::vector<uint16_t>> results;
+    for (const int percent : {0, 50, 100}) {
+      std::mt19937 same(5);
+      const RandomCall call(weight, {.m = m}, same);
+      const int64_t bytes = linear_workspace_bytes(call.x(), weight.packed);
+      ASSERT_EQ(bytes, m * 208 * 2);
+      const Buffer dirty(Device::cuda(), std::vector<uint8_t>(bytes * percent / 100, 0xff));
+      linear(call.x(), weight.packed, call.out(), {.workspace = dirty.bytes()});
+      EXPECT_TRUE(call.is_right()) << m << " tokens, " << percent << "%";
+      results.push_back(call.result());
+      EXPECT_EQ(results.back(), results.front());
+    }
+  }
 }
 
 // Each call reads what the last one wrote, as x and as its bias, and overwrites what that one read.
@@ -43,7 +75,7 @@ TEST(Hopper, OverlappedCallsGiveTheBitsOfSeparateOnes) {
   NYBBLE_REQUIRE_GPU();
   const Device device = Device::cuda();
   std::mt19937 random(2);
-  for (const auto& [size, m] : {std::pair{256, 1}, {1024, 5}, {4096, 16}}) {
+  for (const auto& [size, m] : {std::pair{256, 1}, {1024, 5}, {4096, 16}, {2048, 40}, {512, 700}}) {
     const RandomWeight weight({.n = size, .k = size}, device, random);
     const auto run = [&, size = size, m = m](bool separately) {
       std::mt19937 same(3);

@@ -14,12 +14,12 @@ namespace {
 constexpr uint16_t kPoison = 0xffff;  // NaN in both formats.
 
 uint16_t round_to(DType dtype, float value) {
-  uint16_t bits = 0;
-  store_from_float(&bits, dtype, 0, value);
-  return bits;
+  return dtype == DType::kFloat16 ? Float16::from(value).bits : BFloat16::from(value).bits;
 }
 
-double value_of(DType dtype, uint16_t bits) { return load_as_float(&bits, dtype, 0); }
+double value_of(DType dtype, uint16_t bits) {
+  return dtype == DType::kFloat16 ? Float16{bits}.value() : BFloat16{bits}.value();
+}
 
 std::vector<uint8_t> random_codes(int64_t count, int bits, std::mt19937& random) {
   std::vector<uint8_t> codes(count);
@@ -82,8 +82,10 @@ RandomWeight::RandomWeight(const WeightSpec& spec, Device device, std::mt19937& 
   };
   std::optional<TensorView> zero_view;
   if (spec.has_zeros) zero_view = matrix(zero_buffer, DType::kUInt8, spec.groups());
-  packed = pack(spec, matrix(code_buffer, DType::kUInt8, spec.k),
-                matrix(scale_buffer, spec.dtype, spec.groups()), zero_view, storage.bytes());
+  packed = pack(spec,
+                {matrix(code_buffer, DType::kUInt8, spec.k),
+                 matrix(scale_buffer, spec.dtype, spec.groups()), zero_view},
+                storage.bytes());
 }
 
 double RandomWeight::value(int64_t row, int64_t col) const {
@@ -122,6 +124,11 @@ LinearOptions RandomCall::options() const {
 }
 
 testing::AssertionResult RandomCall::is_right() const {
+  const auto exact = matches(false);
+  return exact || !weight_.packed.device.is_cuda() ? exact : matches(true);
+}
+
+testing::AssertionResult RandomCall::matches(bool round_weights) const {
   const WeightSpec& spec = weight_.spec;
   const auto read = [&](const Buffer& buffer) {
     std::vector<double> values;
@@ -136,7 +143,11 @@ testing::AssertionResult RandomCall::is_right() const {
 
   std::vector<double> weights(spec.k);
   for (int64_t row = 0; row < spec.n; ++row) {
-    for (int64_t col = 0; col < spec.k; ++col) weights[col] = weight_.value(row, col);
+    for (int64_t col = 0; col < spec.k; ++col) {
+      weights[col] = weight_.value(row, col);
+      if (round_weights)
+        weights[col] = value_of(spec.dtype, round_to(spec.dtype, static_cast<float>(weights[col])));
+    }
     for (int64_t token = 0; token < operands_.m; ++token) {
       const double* inputs = &x[operands_.offset + token * (spec.k + operands_.padding)];
       double sum = operands_.bias ? bias[operands_.offset + row] : 0;

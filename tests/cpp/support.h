@@ -94,11 +94,14 @@ class RandomCall {
   TensorView x() const { return matrix(x_, weight_.spec.k); }
   MutableTensorView out() const { return matrix(out_, weight_.spec.n); }
   LinearOptions options() const;
+  std::vector<uint16_t> result() const { return out_.read<uint16_t>(); }
 
   /// Each result is its fp64 value within one rounding, and nothing else was written.
+  /// On a GPU, that may be the value for weights rounded to the dtype.
   testing::AssertionResult is_right() const;
 
  private:
+  testing::AssertionResult matches(bool round_weights) const;
   Buffer fill(int64_t rows, int64_t cols, std::mt19937* random) const;
   MutableTensorView matrix(const Buffer& buffer, int64_t cols) const;
 

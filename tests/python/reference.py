@@ -48,14 +48,24 @@ def poisoned(*shape, like):
     return torch.full(shape, torch.nan, dtype=like.dtype, device=like.device)
 
 
-def assert_within_a_rounding(result, x, values, bias=None):
-    """Every element is its float64 value, after float32 sums and one rounding."""
-    exact = x.double() @ values.T + (0 if bias is None else bias.double())
-    size = x.double().abs() @ values.abs().T + (0 if bias is None else bias.double().abs())
+def assert_within_a_rounding(result, x, values, bias=None, epilogue=lambda sums: sums, gain=1):
+    """Every element is its float64 value, after float32 sums and one rounding.
+
+    A GPU may round the weights to the dtype first. `gain` bounds the slope of `epilogue`.
+    """
+    bias = 0 if bias is None else bias.double()
+    size = x.double().abs() @ values.abs().T + abs(bias)
+    if size.shape != result.shape:
+        size = size.amax(-1, keepdim=True)
     info = torch.finfo(result.dtype)
-    bound = info.eps / 2 * (exact.abs() + info.tiny) + 2**-20 * size
-    assert result.shape == exact.shape
-    assert ((result.double() - exact).abs() <= bound).all()
+
+    def matches(weights):
+        exact = epilogue(x.double() @ weights.T + bias)
+        assert result.shape == exact.shape
+        bound = info.eps / 2 * (exact.abs() + info.tiny) + 2**-20 * size * gain
+        return ((result.double() - exact).abs() <= bound).all()
+
+    assert matches(values) or (result.is_cuda and matches(values.to(result.dtype).double()))
 
 
 def assert_as_accurate_as_torch(result, x, values):

@@ -14,7 +14,7 @@ from reference import (
 
 
 @given(
-    m=st.integers(0, 40),
+    m=st.integers(0, 20) | st.integers(17, 300),
     n=st.integers(1, 300),
     k=st.integers(1, 700) | st.integers(1, 20).map(lambda k: 64 * k),
     dtype=st.sampled_from([torch.float16, torch.bfloat16]),
@@ -40,7 +40,7 @@ def test_any_shape_and_format(
 @pytest.mark.parametrize(
     ("n", "k", "bits"), [(4304, 1152, 4), (1376, 4096, 4), (512, 7392, 8), (13653, 256, 8)]
 )
-@pytest.mark.parametrize("m", [1, 16])
+@pytest.mark.parametrize("m", [1, 16, 40])
 def test_shapes_off_the_tile(device, dtype, n, k, bits, m):
     w, values = random_weight(n, k, dtype, device, bits)
     x = torch.randn(m, k, dtype=dtype, device=device)
@@ -51,7 +51,7 @@ def test_shapes_off_the_tile(device, dtype, n, k, bits, m):
 @pytest.mark.parametrize(("bits", "group_size"), [(4, 128), (4, 32), (8, None)])
 def test_model_sizes(gpu, dtype, n, k, bits, group_size):
     w, values = random_weight(n, k, dtype, gpu, bits, group_size)
-    for m in (1, 3, 8, 9, 16, 17, 100):
+    for m in (1, 3, 8, 9, 16, 17, 64, 100, 600):
         x = torch.randn(m, k, dtype=dtype, device=gpu)
         out = nybble.linear(x, w, out=poisoned(m, n, like=w))
         assert_within_a_rounding(out, x, values)
@@ -60,7 +60,7 @@ def test_model_sizes(gpu, dtype, n, k, bits, group_size):
 
 @pytest.mark.parametrize("kind", ["normal", "outliers", "outliers on zero weights", "large mean"])
 @pytest.mark.parametrize("scheme", ["w4a16", "w8a16"])
-@pytest.mark.parametrize("m", [1, 16])
+@pytest.mark.parametrize("m", [1, 16, 40])
 def test_error_is_at_most_twice_torchs(device, dtype, kind, scheme, m):
     dense = torch.randn(512, 4096, device=device) * 0.02
     x = torch.randn(m, 4096, dtype=dtype, device=device)
@@ -127,7 +127,7 @@ def test_tensors_mapped_from_a_file_at_an_odd_address(dtype):
         return torch.frombuffer(data, dtype=tensor.dtype, offset=1).view(tensor.shape)
 
     dense, x, bias = (torch.randn(shape, dtype=dtype) for shape in [(24, 64), (3, 64), 24])
-    codes, scales, zeros = nybble.quantize(misaligned(dense)).unpack()
+    codes, scales, zeros, *_ = nybble.quantize(misaligned(dense)).unpack()
     w = nybble.Weight.from_codes(codes, misaligned(scales), zeros)
     expected = nybble.linear(x, nybble.quantize(dense), bias)
     assert torch.equal(nybble.linear(misaligned(x), w, misaligned(bias)), expected)

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import torch
 
-from nybble._linear import linear
+from nybble._linear import linear, linear_plans
 from nybble._native import resolve_device
 from nybble._quantize import SCHEMES, Scheme
 from nybble._weight import Weight
@@ -43,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=options.DTYPES, default="bfloat16")
     parser.add_argument("--zero-points", action="store_true", help="default: symmetric")
     parser.add_argument("--no-torch", action="store_true", help="leave torch's kernels out")
+    parser.add_argument("--tune", action="store_true", help="time every plan, the chosen one first")
     parser.add_argument("--csv", action="store_true", help="print CSV instead of a table")
     options.add_format_arguments(parser)
 
@@ -50,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     device = resolve_device(args.device)
     write = csv.writer(sys.stdout, lineterminator="\n").writerow if args.csv else _print_aligned
-    write(_COLUMNS)
+    write(_COLUMNS + ["plan"] * args.tune)
     for name in args.scheme:
         for shape in args.shape:
             for row in _time_shape(name, shape, args, device):
@@ -66,7 +67,8 @@ def _shape(text: str) -> tuple[int, int]:
 
 
 def _print_aligned(cells: list[str]) -> None:
-    print(*(f"{c or '-':>{max(6, len(name))}}" for c, name in zip(cells, _COLUMNS, strict=True)))
+    aligned = (f"{c or '-':>{max(6, len(name))}}" for c, name in zip(cells, _COLUMNS, strict=False))
+    print(*aligned, *cells[len(_COLUMNS) :])
 
 
 def _time_shape(
@@ -76,18 +78,21 @@ def _time_shape(
     scheme = Scheme.named(name, options.group_size(args), symmetric=not args.zero_points)
     dense = torch.randn(n, k, dtype=options.DTYPES[args.dtype], device=device) / k**0.5
     weight = scheme.quantize(dense)
-    ours: list[Kernel] = [partial(linear, w=w) for w in _copies(weight)]
+    copies = _copies(weight)
     peers: list[list[Kernel]] = (
         [[], []] if args.no_torch else [_torch_16bit(dense), _torch_int4(weight)]
     )
     for m in args.tokens or ([1] if device.type == "cpu" else [1, 8, 16]):
         x = torch.randn(m, k, dtype=dense.dtype, device=device)
-        nybble, *others = (
-            f"{time_us([partial(kernel, x) for kernel in kernels], device):.2f}" if kernels else ""
-            for kernels in (ours, *peers)
-        )
         floor = floor_us(weight.nbytes + 2 * m * (n + k), 2 * m * n * k, device)
-        yield [name, str(n), str(k), str(m), nybble, f"{floor:.2f}", *others]
+        others = [f"{floor:.2f}", *(_time(kernels, x) for kernels in peers)]
+        for index, plan in enumerate(linear_plans(m, weight)[: None if args.tune else 1]):
+            ours = _time([partial(linear, w=w, plan=index or None) for w in copies], x)
+            yield [name, str(n), str(k), str(m), ours, *others] + [f"{index}: {plan}"] * args.tune
+
+
+def _time(kernels: list[Kernel], x: torch.Tensor) -> str:
+    return f"{time_us([partial(kernel, x) for kernel in kernels], x.device):.2f}" if kernels else ""
 
 
 def _copies(operand: Operand) -> list[Operand]:
@@ -105,7 +110,7 @@ def _torch_int4(weight: Weight) -> list[Kernel]:
     usable = weight.device.type == "cuda" and weight.dtype == torch.bfloat16 and weight.bits == 4
     if not usable or group is None or n % 8 or k % 128:
         return []
-    codes, scales, zeros = weight.unpack()
+    codes, scales, zeros, *_ = weight.unpack()
     packed = torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8)
     # It computes (code - 8) * scale + offset.
     offsets = scales * 0 if zeros is None else scales * (8 - zeros.int())

@@ -59,7 +59,9 @@ WeightSpec to_spec(const SpecFields& fields) {
           static_cast<int>(fields.at(2)),
           static_cast<int>(fields.at(3)),
           fields.at(4) != 0,
-          fields.at(5) != 0 ? DType::kBFloat16 : DType::kFloat16};
+          fields.at(5) != 0 ? DType::kBFloat16 : DType::kFloat16,
+          fields.at(6) != 0,
+          fields.at(7)};
 }
 
 Weight to_weight(const Tensor& packed, const SpecFields& fields) {

@@ -14,7 +14,8 @@ namespace nybble::ops {
 
 using torch::stable::Tensor;
 
-/// A WeightSpec as the ops take it: n, k, bits, group size, has zero points, is bfloat16.
+/// A WeightSpec as the ops take it: n, k, bits, group size, has zero points, is bfloat16,
+/// paired, sorted k.
 using SpecFields = std::vector<int64_t>;
 
 template <class... Parts>

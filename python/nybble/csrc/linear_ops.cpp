@@ -1,17 +1,28 @@
-// torch.ops.nybble.linear and its form with an output tensor.
+// torch.ops.nybble.linear, its form with an output tensor, and its plans.
 #include <torch/csrc/stable/ops.h>
+
+#include <algorithm>
 
 #include "convert.h"
 
 namespace nybble::ops {
 namespace {
 
-std::vector<int64_t> result_shape(const Tensor& x, const Weight& weight) {
-  const auto sizes = x.sizes();
-  if (sizes.empty()) fail("linear: x has 0 dimensions, but must have at least 1");
-  std::vector<int64_t> shape(sizes.begin(), sizes.end());
-  shape.back() = weight.spec.n;
-  return shape;
+// The options that are small integers: activation, gate, residual_op, final_relu, plan, max_sms.
+using Choices = std::vector<int64_t>;
+
+LinearOptions to_options(const Choices& choices, std::optional<double> clamp) {
+  LinearOptions options;
+  if (clamp) options.clamp = static_cast<float>(*clamp);
+  const auto at = [&](int index) {
+    return static_cast<int>(std::clamp<int64_t>(choices.at(index), INT_MIN, INT_MAX));
+  };
+  options.activation = static_cast<Activation>(at(0));
+  options.gate = static_cast<Gate>(at(1));
+  options.residual_op = static_cast<ResidualOp>(at(2));
+  options.final_relu = at(3) != 0;
+  options.tuning = {.plan = at(4), .max_sms = at(5)};
+  return options;
 }
 
 template <class Shape>
@@ -21,68 +32,119 @@ std::string describe(const Shape& shape) {
   return "[" + text + "]";
 }
 
-// An operand with contiguous rows, copied if need be.
+// `[..., cols]` for an x of `[..., k]`.
+std::vector<int64_t> shape_like(const Tensor& x, int64_t cols) {
+  const auto sizes = x.sizes();
+  if (sizes.empty()) fail("linear: x has 0 dimensions, but must have at least 1");
+  std::vector<int64_t> shape(sizes.begin(), sizes.end());
+  shape.back() = cols;
+  return shape;
+}
+
+void check_shape(const char* name, const Tensor& tensor, const std::vector<int64_t>& shape) {
+  const auto given = tensor.sizes();
+  if (!std::equal(given.begin(), given.end(), shape.begin(), shape.end())) {
+    fail(name, " has shape ", describe(given), ", but must have ", describe(shape));
+  }
+}
+
+// An operand as a matrix with contiguous rows, copied if need be.
 struct Input {
   Tensor owner;
   TensorView view;
 
-  static Input rows(const char* name, const Tensor& tensor) {
+  static Input of(const char* name, const Tensor& tensor) {
     Tensor owner = aligned(tensor);
     if (const auto view = to_rows(name, owner)) return {std::move(owner), *view};
-    return rows(name, torch::stable::contiguous(owner));
-  }
-
-  static Input dense(const char* name, const Tensor& tensor) {
-    Tensor owner = tensor.is_contiguous() ? aligned(tensor) : torch::stable::contiguous(tensor);
-    const TensorView view = to_view(name, owner);
-    return {std::move(owner), view};
+    return of(name, torch::stable::contiguous(owner));
   }
 };
 
-void run(const Tensor& x, const Weight& weight, const std::optional<Tensor>& bias,
-         const Tensor& out) {
-  const Input x_input = Input::rows("linear: x", x);
-  const auto bias_input = bias ? std::optional(Input::dense("linear: bias", *bias)) : std::nullopt;
+Tensor run(const Tensor& x, const Weight& weight, const std::optional<Tensor>& bias,
+           const std::optional<Tensor>& residual, LinearOptions options, const Tensor* given_out) {
+  const int64_t n = weight.spec.n;
+  const auto shape = shape_like(x, options.gate == Gate::kNone ? n : n / 2);
+  if (given_out != nullptr) check_shape("linear: out", *given_out, shape);
+  Tensor out =
+      given_out != nullptr ? *given_out : allocate(shape, weight.spec.dtype, weight.device);
   const auto out_rows = to_rows("linear: out", out);
   if (!out_rows) {
     fail("linear: out has strides ", describe(out.strides()),
          ", but its rows must be contiguous and evenly spaced");
   }
-  LinearOptions options;
-  if (bias_input) options.bias = bias_input->view;
-  linear(x_input.view, weight, *out_rows, options, current_stream(weight.device));
+
+  const Input input = Input::of("linear: x", x);
+  std::optional<Input> bias_input;
+  if (bias) {
+    const bool is_row = bias->dim() < 2;
+    if (!is_row || bias->dim() == 0)
+      check_shape("linear: bias", *bias, is_row ? std::vector{n} : shape_like(x, n));
+    bias_input = Input::of("linear: bias", *bias);
+    const TensorView& view = bias_input->view;
+    options.bias =
+        is_row ? TensorView::vector(view.data, view.dtype, view.device, view.shape[1]) : view;
+  }
+  std::optional<Input> residual_input;
+  if (residual) {
+    check_shape("linear: residual", *residual, shape);
+    residual_input = Input::of("linear: residual", *residual);
+    options.residual = residual_input->view;
+  }
+  std::optional<Tensor> workspace;
+  if (const int64_t bytes = linear_workspace_bytes(input.view, weight); bytes > 0) {
+    workspace = allocate({bytes}, DType::kUInt8, weight.device);
+    options.workspace = to_view("linear: workspace", workspace);
+  }
+  linear(input.view, weight, *out_rows, options, current_stream(weight.device));
+  return out;
 }
 
 Tensor linear_op(const Tensor& x, const Tensor& packed, const SpecFields& spec,
                  const std::optional<Tensor>& bias) {
-  const Weight weight = to_weight(packed, spec);
-  Tensor out = allocate(result_shape(x, weight), weight.spec.dtype, weight.device);
-  run(x, weight, bias, out);
-  return out;
+  return run(x, to_weight(packed, spec), bias, std::nullopt, {}, nullptr);
+}
+
+Tensor fused_linear_op(const Tensor& x, const Tensor& packed, const SpecFields& spec,
+                       const std::optional<Tensor>& bias, const std::optional<Tensor>& residual,
+                       const Choices& choices, std::optional<double> clamp) {
+  return run(x, to_weight(packed, spec), bias, residual, to_options(choices, clamp), nullptr);
 }
 
 void linear_into_op(const Tensor& x, const Tensor& packed, const SpecFields& spec,
-                    const std::optional<Tensor>& bias, const Tensor& out) {
-  const Weight weight = to_weight(packed, spec);
-  const auto shape = result_shape(x, weight);
-  const auto given = out.sizes();
-  if (!std::equal(given.begin(), given.end(), shape.begin(), shape.end())) {
-    fail("linear: out has shape ", describe(given), ", but must have ", describe(shape));
-  }
-  run(x, weight, bias, out);
+                    const std::optional<Tensor>& bias, const std::optional<Tensor>& residual,
+                    const Choices& choices, std::optional<double> clamp, const Tensor& out) {
+  run(x, to_weight(packed, spec), bias, residual, to_options(choices, clamp), &out);
+}
+
+// One plan a line.
+std::string linear_plans_op(int64_t m, const Tensor& packed, const SpecFields& spec,
+                            int64_t max_sms) {
+  std::string lines;
+  const int cap = static_cast<int>(std::clamp<int64_t>(max_sms, INT_MIN, INT_MAX));
+  for (const std::string& plan : linear_plans(m, to_weight(packed, spec), cap))
+    lines += plan + "\n";
+  return lines;
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(nybble, library) {
+  // Each argument costs host time, so the plain product has a short form of its own.
   library.def("linear(Tensor x, Tensor packed, int[] spec, Tensor? bias) -> Tensor");
   library.def(
-      "linear_into(Tensor x, Tensor packed, int[] spec, Tensor? bias, Tensor(a!) out) -> ()");
+      "fused_linear(Tensor x, Tensor packed, int[] spec, Tensor? bias, Tensor? residual, int[] "
+      "choices, float? clamp) -> Tensor");
+  library.def(
+      "linear_into(Tensor x, Tensor packed, int[] spec, Tensor? bias, Tensor? residual, int[] "
+      "choices, float? clamp, Tensor(a!) out) -> ()");
+  library.def("linear_plans(int m, Tensor packed, int[] spec, int max_sms) -> str");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(nybble, CompositeExplicitAutograd, library) {
   library.impl("linear", TORCH_BOX(&linear_op));
+  library.impl("fused_linear", TORCH_BOX(&fused_linear_op));
   library.impl("linear_into", TORCH_BOX(&linear_into_op));
+  library.impl("linear_plans", TORCH_BOX(&linear_plans_op));
 }
 
 }  // namespace nybble::ops

@@ -1,5 +1,6 @@
 // torch.ops.nybble: making and reading packed weights, and facts about the build.
 #include <string>
+#include <utility>
 
 #include "convert.h"
 
@@ -8,11 +9,38 @@ namespace {
 
 int64_t packed_bytes_op(const SpecFields& spec) { return packed_bytes(to_spec(spec)); }
 
+// g_idx crosses as a list. It is read once, when a weight is made.
+using Integers = std::vector<int64_t>;
+
+std::vector<int32_t> to_g_idx(const Integers& values) {
+  std::vector<int32_t> g_idx(values.size());
+  for (size_t col = 0; col < values.size(); ++col) {
+    if (!std::in_range<int32_t>(values[col]))
+      fail("g_idx[", col, "] is ", values[col], ", which is no group");
+    g_idx[col] = static_cast<int32_t>(values[col]);
+  }
+  return g_idx;
+}
+
+// The new group size and sorted k.
+Integers reordered_op(const SpecFields& fields, const Integers& g_idx) {
+  const WeightSpec spec = reordered(to_spec(fields), to_g_idx(g_idx));
+  return {spec.group_size, spec.sorted_k};
+}
+
+Integers group_index_op(const Tensor& packed, const SpecFields& spec) {
+  const Weight weight = to_weight(packed, spec);
+  const std::vector<int32_t> g_idx = group_index(weight, current_stream(weight.device));
+  return {g_idx.begin(), g_idx.end()};
+}
+
 void pack_op(const Tensor& codes, const Tensor& scales, const std::optional<Tensor>& zeros,
-             const SpecFields& spec, const Tensor& packed) {
+             const Integers& g_idx, const SpecFields& spec, const Tensor& packed) {
   const MutableTensorView storage = to_view("packed", packed);
-  pack(to_spec(spec), to_view("codes", codes), to_view("scales", aligned(scales)),
-       to_view("zeros", zeros), storage, current_stream(storage.device));
+  pack(to_spec(spec),
+       {to_view("codes", codes), to_view("scales", aligned(scales)), to_view("zeros", zeros),
+        to_g_idx(g_idx)},
+       storage, current_stream(storage.device));
 }
 
 void quantize_op(const Tensor& values, const SpecFields& spec, const Tensor& packed) {
@@ -44,12 +72,15 @@ std::string backend_op(int64_t cuda_index) {
 STABLE_TORCH_LIBRARY_FRAGMENT(nybble, library) {
   library.def("packed_bytes(int[] spec) -> int");
   library.def(
-      "pack(Tensor codes, Tensor scales, Tensor? zeros, int[] spec, Tensor(a!) packed) -> ()");
+      "pack(Tensor codes, Tensor scales, Tensor? zeros, int[] g_idx, int[] spec, Tensor(a!) "
+      "packed) -> ()");
   library.def("quantize(Tensor weight, int[] spec, Tensor(a!) packed) -> ()");
   library.def(
       "unpack(Tensor packed, int[] spec, Tensor(a!) codes, Tensor(b!) scales, Tensor(c!) zeros) -> "
       "()");
   library.def("dequantize(Tensor packed, int[] spec, Tensor(a!) out) -> ()");
+  library.def("reordered(int[] spec, int[] g_idx) -> int[]");
+  library.def("group_index(Tensor packed, int[] spec) -> int[]");
   library.def("backend(int cuda_index) -> str");
   library.def("built_with_cuda() -> bool");
 }
@@ -60,6 +91,8 @@ STABLE_TORCH_LIBRARY_IMPL(nybble, CompositeExplicitAutograd, library) {
   library.impl("quantize", TORCH_BOX(&quantize_op));
   library.impl("unpack", TORCH_BOX(&unpack_op));
   library.impl("dequantize", TORCH_BOX(&dequantize_op));
+  library.impl("reordered", TORCH_BOX(&reordered_op));
+  library.impl("group_index", TORCH_BOX(&group_index_op));
   library.impl("backend", TORCH_BOX(&backend_op));
   library.impl("built_with_cuda", TORCH_BOX(&built_with_cuda));
 }

@@ -1,0 +1,84 @@
+#include "gemm/plan.h"
+
+#include "runtime/check.h"
+#include "support.h"
+
+namespace nybble::test {
+namespace {
+
+constexpr GpuInfo kH100{.capability = 90,
+                        .sms = 132,
+                        .shared_bytes_per_sm = 233472,
+                        .clusters = {0, 132, 66, 39, 30, 22, 17, 15, 15}};
+
+// What each kernel takes for granted.
+void check_plan(const gemm::DecodePlan& plan, const Layout& layout, const GpuInfo& gpu) {
+  const auto [split_k, team_warps] = plan.choice;
+  const Range last_tiles = plan.cluster_tiles[plan.clusters - 1];
+  const Range last_chunks = plan.block_chunks[split_k - 1];
+  const int chunks = plan.block_chunks[0].count;
+  EXPECT_EQ(last_tiles.first + last_tiles.count, layout.tiles);
+  EXPECT_EQ(last_chunks.first + last_chunks.count, layout.chunks);
+  EXPECT_GE(last_chunks.count, 1);
+  EXPECT_TRUE(!gpu.is_capped || plan.clusters * split_k <= gpu.sms);
+  EXPECT_LE(plan.cluster_tiles[0].count, team_warps * gemm::kMaxWarpTiles);
+  EXPECT_LE(2 * (plan.shared_bytes() + kReservedSharedBytes), gpu.shared_bytes_per_sm);
+
+  EXPECT_GE(plan.weights.slots, plan.teams);
+  EXPECT_TRUE(plan.weights.slots >= chunks || plan.weights.slots % plan.teams == 0);
+  EXPECT_TRUE(plan.x.slots * plan.x_chunks >= chunks ||
+              plan.x.slots * plan.x_chunks % plan.teams == 0);
+  EXPECT_EQ(plan.teams % plan.feeders, 0);
+  EXPECT_GE(plan.slots_in_flight, plan.feeders);
+  EXPECT_EQ((plan.x.offset + RingLayout::kHeaderBytes) % 128, 0);
+  EXPECT_EQ(plan.x.slot_bytes % 128, 0);
+  EXPECT_EQ(plan.weights.slot_bytes % 16, 0);
+}
+
+void check_plan(const gemm::BatchPlan& plan, const Layout& layout, const GpuInfo& gpu) {
+  const auto [tokens, warp_tiles, split_k] = plan.choice;
+  EXPECT_GE(plan.patch_rows * gemm::kBatchWarps * warp_tiles, layout.tiles);
+  EXPECT_GE(plan.block_chunks[split_k - 1].count, 1);
+  EXPECT_GE(plan.clusters, 1);
+  EXPECT_LE(plan.clusters * split_k, gpu.sms);
+  EXPECT_GE(plan.ring.slots, 2);
+  EXPECT_EQ((plan.ring.offset + RingLayout::kHeaderBytes) % 1024, 0);
+  EXPECT_EQ(plan.ring.slot_bytes % 1024, 0);
+  EXPECT_LE(plan.shared_bytes + kReservedSharedBytes, gpu.shared_bytes_per_sm);
+}
+
+TEST(Plan, EveryProblemHasPlansThatTheKernelsCanRun) {
+  std::mt19937 random(1);
+  const auto extent = [&](int bits) {
+    return static_cast<int64_t>(1 + random() % (2U << random() % bits));
+  };
+  for (int trial = 0; trial < 500; ++trial) {
+    const GpuInfo gpu = gemm::capped(kH100, trial % 2 * static_cast<int>(1 + random() % 132));
+    for (const WeightSpec& spec : all_formats(extent(24), extent(24))) {
+      const int64_t m = extent(random() % 2 == 0 ? 5 : 30);
+      const Layout layout = Layout::of(spec);
+      const auto plans = gemm::all_plans(layout, m, gpu);
+      ASSERT_EQ(concat(plans.at(0)), concat(gemm::best_plan(layout, m, gpu)));
+      for (const gemm::Plan& plan : plans) {
+        std::visit([&](const auto& chosen) { check_plan(chosen, layout, gpu); }, plan);
+        ASSERT_FALSE(HasFailure()) << describe(spec) << ", m " << m << ", " << plan;
+      }
+    }
+  }
+}
+
+gemm::DecodePlan decode_plan(const WeightSpec& spec, int m) {
+  return std::get<gemm::DecodePlan>(gemm::best_plan(Layout::of(spec), m, kH100));
+}
+
+TEST(Plan, SplitsKWhereEveryBlockReadingAllOfXWouldDominate) {
+  EXPECT_EQ(decode_plan({.n = 4096, .k = 14336}, 16).choice.split_k, 2);
+}
+
+TEST(Plan, GivesEverySmOneBlock) {
+  const gemm::DecodePlan plan = decode_plan({.n = 28672, .k = 4096}, 8);
+  EXPECT_EQ(plan.clusters * plan.choice.split_k, kH100.sms);
+}
+
+}  // namespace
+}  // namespace nybble::test
