@@ -25,7 +25,8 @@ set(CMAKE_COMPILE_WARNING_AS_ERROR ${NYBBLE_WERROR})
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 
 if(NYBBLE_CUDA)
-  set(CMAKE_CUDA_ARCHITECTURES 90a-real)
+  # For the portable back end. Any other GPU compiles the PTX for sm_80 when it first loads it.
+  set(CMAKE_CUDA_ARCHITECTURES 80 90-real 100-real 120-real)
   set(CMAKE_CUDA_STANDARD 20)
   enable_language(CUDA)
   if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 13.0)

@@ -15,6 +15,8 @@ demo: all
 
 test: test-programs .venv/group-test
 	build/tests/cpp/nybble_tests --gtest_brief=1
+	NYBBLE_BACKEND=portable build/tests/cpp/nybble_tests --gtest_brief=1 --gtest_filter='*/gpu:Gpu.*'
+	NYBBLE_BACKEND=portable $(BIN)/pytest --quiet -m gpu
 	$(BIN)/pytest
 
 lint: test-programs .venv/group-lint

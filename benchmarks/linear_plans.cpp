@@ -20,7 +20,7 @@ namespace {
 
 constexpr Device kGpu = Device::cuda();
 constexpr DType kType = DType::kBFloat16;
-constexpr int kMostPlans = 12;
+constexpr int kMostPlans = 24;
 constexpr int64_t kColdBytes = int64_t{320} << 20;
 
 void check(cudaError_t error) { check_cuda(error, "benchmarking"); }
@@ -45,7 +45,8 @@ float time_us(const std::vector<Weight>& weights, const std::function<void(const
   cudaGraph_t graph = nullptr;
   cudaGraphExec_t replay = nullptr;
   check(cudaStreamBeginCapture(cudaStreamPerThread, cudaStreamCaptureModeGlobal));
-  for (const Weight& weight : weights) call(weight);
+  const size_t calls = round_up<size_t>(32, weights.size());
+  for (size_t i = 0; i < calls; ++i) call(weights[i % weights.size()]);
   check(cudaStreamEndCapture(cudaStreamPerThread, &graph));
   check(cudaGraphInstantiate(&replay, graph));
 
@@ -63,7 +64,7 @@ float time_us(const std::vector<Weight>& weights, const std::function<void(const
   check(cudaGraphExecDestroy(replay));
   check(cudaGraphDestroy(graph));
   std::sort(milliseconds.begin(), milliseconds.end());
-  return milliseconds[2] * 1e3F / static_cast<float>(weights.size());
+  return milliseconds[2] * 1e3F / static_cast<float>(calls);
 }
 
 void compare_plans(const std::vector<Weight>& weights, int64_t m) {
@@ -90,7 +91,7 @@ void run(const std::vector<std::string>& arguments) {
                         bits == 4 ? 128 : WeightSpec::kPerChannel};
   const int64_t bytes = packed_bytes(spec);
   const int64_t stride = round_up(bytes, 512);
-  const int64_t copies = std::clamp<int64_t>(ceil_div(kColdBytes, stride), 8, 256);
+  const int64_t copies = std::clamp<int64_t>(ceil_div(kColdBytes, stride), 2, 256);
   const auto pool = allocate(copies * stride);
 
   // Rows that overlap in memory are random enough, and quick to make.

@@ -6,6 +6,7 @@ add_library(nybble STATIC
   gemm/decode_plan.cpp
   gemm/linear.cpp
   gemm/plan.cpp
+  gemm/portable_plan.cpp
   gemm/problem.cpp
   runtime/check.cpp
   runtime/device.cpp
@@ -30,15 +31,24 @@ target_compile_options(nybble PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=of
 set_source_files_properties(gemm/cpu.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 
 if(NYBBLE_CUDA)
-  target_sources(nybble PRIVATE
-    formats/packing.cu
+  add_library(nybble_hopper OBJECT
     gemm/batch_bf16.cu
     gemm/batch_fp16.cu
     gemm/decode_bf16.cu
     gemm/decode_fp16.cu
+    runtime/clusters.cu
+  )
+  set_target_properties(nybble_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  target_include_directories(nybble_hopper PRIVATE ${PROJECT_SOURCE_DIR}/include)
+  target_link_libraries(nybble_hopper PRIVATE nybble_internal)
+
+  target_sources(nybble PRIVATE
+    $<TARGET_OBJECTS:nybble_hopper>
+    formats/packing.cu
     gemm/gather.cu
     gemm/launch.cpp
-    runtime/clusters.cu
+    gemm/portable_bf16.cu
+    gemm/portable_fp16.cu
     runtime/cuda.cpp
     runtime/tensor_map.cpp
   )

@@ -20,12 +20,13 @@ struct Device {
   bool operator==(const Device&) const = default;
 };
 
-enum class Backend { kNone, kCpu, kHopper };
+enum class Backend { kNone, kCpu, kPortable, kHopper };
 
 /// Whether this build holds GPU kernels.
 bool built_with_cuda();
 
-/// The back end that operators use on `device`, or `kNone` if this build has none for it.
+/// The back end that operators use on `device`, or `kNone` if this build has none for it. With
+/// `NYBBLE_BACKEND=portable` in the environment, a Hopper GPU gets the portable one.
 Backend backend_for(Device device);
 
 std::ostream& operator<<(std::ostream& stream, Device device);

@@ -12,11 +12,11 @@
 namespace nybble {
 
 struct RingSlot {
-  ptx::SharedAddress header = 0;
+  ptx::SharedAddress barriers = 0;
+  ptx::SharedAddress data = 0;
 
-  __device__ ptx::SharedAddress full() const { return header; }
-  __device__ ptx::SharedAddress empty() const { return header + sizeof(uint64_t); }
-  __device__ ptx::SharedAddress data() const { return header + RingLayout::kHeaderBytes; }
+  __device__ ptx::SharedAddress full() const { return barriers; }
+  __device__ ptx::SharedAddress empty() const { return barriers + sizeof(uint64_t); }
 
   /// Tells the producer that this warp has read the slot.
   __device__ void release(bool wanted = true) const {
@@ -26,7 +26,8 @@ struct RingSlot {
 };
 
 __device__ inline RingSlot ring_slot(ptx::SharedAddress shared, const RingLayout& ring, int index) {
-  return {shared + ring.offset + index * ring.slot_bytes};
+  return {shared + ring.barriers + index * RingLayout::kBarrierBytes,
+          shared + ring.data + index * ring.slot_bytes};
 }
 
 /// Sets up a ring's barriers, `warps` warps sharing the work. A block-wide barrier must follow.
@@ -48,9 +49,11 @@ class RingCursor {
  public:
   __device__ RingCursor(ptx::SharedAddress shared, const RingLayout& ring, int first = 0,
                         int stride = 1)
-      : begin_(ptx::warp_uniform(shared + ring.offset + first * ring.slot_bytes)),
+      : begin_{ptx::warp_uniform(ring_slot(shared, ring, first).barriers),
+               ptx::warp_uniform(ring_slot(shared, ring, first).data)},
         end_(ptx::warp_uniform(shared + ring.end())),
-        step_(ptx::warp_uniform(stride * ring.slot_bytes)),
+        barrier_step_(stride * RingLayout::kBarrierBytes),
+        data_step_(ptx::warp_uniform(stride * ring.slot_bytes)),
         next_(begin_) {}
 
   /// For a producer that makes no difference between a slot's first fill and later ones.
@@ -62,31 +65,32 @@ class RingCursor {
 
   /// Waits until the next slot's copies have landed.
   __device__ RingSlot take_full() {
-    ptx::mbarrier_wait(RingSlot{next_}.full(), phase_);
+    ptx::mbarrier_wait(next_.full(), phase_);
     return advance();
   }
 
   /// Waits until the consumers have released the next slot.
   __device__ RingSlot take_released() {
-    ptx::mbarrier_wait(RingSlot{next_}.empty(), phase_);
+    ptx::mbarrier_wait(next_.empty(), phase_);
     return advance();
   }
 
  private:
   __device__ RingSlot advance() {
-    const RingSlot slot{next_};
-    next_ += step_;
-    if (next_ >= end_) {
+    const RingSlot slot = next_;
+    next_ = {slot.barriers + barrier_step_, slot.data + data_step_};
+    if (next_.data >= end_) {
       next_ = begin_;
       phase_ ^= 1;
     }
     return slot;
   }
 
-  ptx::SharedAddress begin_;
+  RingSlot begin_;
   ptx::SharedAddress end_;
-  int step_;
-  ptx::SharedAddress next_;
+  int barrier_step_;
+  int data_step_;
+  RingSlot next_;
   uint32_t phase_ = 0;
 };
 

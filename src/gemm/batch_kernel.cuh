@@ -43,12 +43,12 @@ class PatchProduct {
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks; ++chunk) {
       const RingSlot slot = ring_.take_full();
-      const uint64_t x = ptx::swizzled_rows(slot.data());
+      const uint64_t x = ptx::swizzled_rows(slot.data);
       Codes codes[kWarpTiles];
       Decoder decoders[kWarpTiles];
 #pragma unroll
       for (int tile = 0; tile < kWarpTiles; ++tile)
-        codes[tile].load(slot.data() + codes_ + tile * kCodeBytes);
+        codes[tile].load(slot.data + codes_ + tile * kCodeBytes);
 
 #pragma unroll
       for (int span = 0; span < kChunkSpans; ++span) {
@@ -83,7 +83,7 @@ class PatchProduct {
  private:
   __device__ Decoder decoder(RingSlot slot, int tile, int span) const {
     const int rows_before = span * layout_.block_groups / kChunkSpans * kTileRows;
-    const ptx::SharedAddress params = slot.data() + tile * param_bytes_;
+    const ptx::SharedAddress params = slot.data + tile * param_bytes_;
     return {Codes::zeros(layout_.has_zeros, params + zeros_ + rows_before),
             ptx::shared_at<uint32_t>(params + scales_ + rows_before * kScaleBytes)};
   }
@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(kBatchThreads, 1)
   extern __shared__ __align__(1024) char batch_memory[];
   cudaTriggerProgrammaticLaunchCompletion();
   const int warp = ptx::warp_uniform(threadIdx.x / 32);
-  init_ring(ptx::shared_address(batch_memory), params.plan.ring, params.x_mapped ? 2 : 33,
+  init_ring(ptx::shared_address(batch_memory), params.plan.ring, 1 + x_arrivals(params),
             kBatchWarps, warp, kBatchThreads / 32);
   __syncthreads();
 

@@ -17,7 +17,7 @@ void launch_instance(const Params<BatchPlan>& params, Device device, Stream stre
         dispatch<1, 2>(choice.warp_tiles, [&](auto warp_tiles) {
           using Shape = BatchShape<T, decltype(bits)::value, decltype(small_groups)::value != 0,
                                    decltype(tokens)::value, decltype(warp_tiles)::value>;
-          launch_dependent<batch_kernel<Shape>>(shape, params, device, stream);
+          launch_kernel<batch_kernel<Shape>>(shape, params, device, stream);
         });
       });
     });

@@ -5,7 +5,6 @@
 namespace nybble::gemm {
 namespace {
 
-constexpr int kSwizzleAlignment = 1024;
 constexpr int kMaxSlots = 8;
 
 float estimate_cost(const BatchPlan& plan, const Layout& layout, int64_t patches) {
@@ -41,11 +40,11 @@ std::optional<BatchPlan> make_batch_plan(BatchChoice choice, const Layout& layou
   const int data_bytes =
       2 * tokens * kSlabRowBytes + tiles * (layout.code_bytes() + layout.param_bytes());
   RingLayout& ring = plan.ring;
-  ring.offset = kSwizzleAlignment - RingLayout::kHeaderBytes;
-  ring.slot_bytes = round_up(RingLayout::kHeaderBytes + data_bytes, kSwizzleAlignment);
-  ring.slots = std::min(
-      kMaxSlots, (budget - ring.offset - (split_k > 1 ? 0 : staging_bytes)) / ring.slot_bytes);
-  plan.staging_offset = split_k > 1 ? ring.offset + RingLayout::kHeaderBytes : ring.end();
+  plan.slabs = {tokens, kChunkSlabs};
+  ring.slot_bytes = round_up(data_bytes, kSwizzleBytes);
+  ring.slots = std::min(kMaxSlots,
+                        (budget - ring.data - (split_k > 1 ? 0 : staging_bytes)) / ring.slot_bytes);
+  plan.staging_offset = split_k > 1 ? ring.data : ring.end();
   plan.shared_bytes = std::max(ring.end(), plan.staging_offset + staging_bytes);
   plan.cost = estimate_cost(plan, layout, patches);
   return plan;

@@ -7,6 +7,7 @@
 
 #include "device/ring_layout.h"
 #include "gemm/problem.h"
+#include "gemm/x_slabs.h"
 #include "runtime/gpu.h"
 
 namespace nybble::gemm {
@@ -14,10 +15,6 @@ namespace nybble::gemm {
 inline constexpr std::array kBatchTokenChoices{32, 64, 96, 128};
 inline constexpr int kMaxBatchTokens = kBatchTokenChoices.back();
 inline constexpr int kBatchWarps = 8;  ///< That multiply: two warpgroups.
-
-/// x lies in slabs of 64 columns, which is the width of the swizzle.
-inline constexpr int kSlabRowBytes = 128;
-inline constexpr int kSlabCols = kSlabRowBytes / 2;
 
 /// Without split_k, a warp passes its sums through shared memory this many tokens at a time.
 inline constexpr int kStagedTokens = 32;
@@ -41,6 +38,7 @@ struct BatchPlan {
   EvenSplit block_chunks;
 
   RingLayout ring;  ///< A slot holds one chunk of a patch: two slabs of x, codes, then params.
+  Slabs slabs;
   int staging_offset = 0;  ///< With split_k, all sums are staged at once, over the ring.
   int shared_bytes = 0;
 

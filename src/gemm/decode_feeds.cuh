@@ -3,8 +3,8 @@
 
 #include "device/ring.cuh"
 #include "gemm/decode_block.cuh"
-#include "gemm/gather.cuh"
 #include "gemm/weight_cursor.cuh"
+#include "gemm/x_feed.cuh"
 
 namespace nybble::gemm {
 
@@ -14,7 +14,7 @@ __device__ __forceinline__ void feed_weights(const DecodeBlock& block, int feede
   const int stride = plan.feeders;
   WeightCursor weights(block.problem, block.tiles, block.chunks.first + feeder, stride, true);
   const auto copy = [&](RingSlot slot) {
-    weights.copy(slot.data(), slot.data() + weights.code_bytes(), slot.full());
+    weights.copy(slot.data, slot.data + weights.code_bytes(), slot.full());
   };
 
   if (plan.delay_clocks > 0) {
@@ -27,7 +27,7 @@ __device__ __forceinline__ void feed_weights(const DecodeBlock& block, int feede
   }
 
   int chunk = feeder;
-  const int lag = plan.slots_in_flight * plan.weights.slot_bytes;
+  const int lag = plan.slots_in_flight * RingLayout::kBarrierBytes;
 #pragma unroll 1
   for (; chunk < min(plan.weights.slots, block.chunks.count); chunk += stride) {
     const RingSlot slot = ring_slot(block.shared, plan.weights, chunk);
@@ -40,47 +40,22 @@ __device__ __forceinline__ void feed_weights(const DecodeBlock& block, int feede
   for (; chunk < block.chunks.count; chunk += stride) copy(ring.take_released());
 }
 
-/// Copies x once the previous kernel has ended. Columns past k become zeros.
+/// Copies x once the previous kernel has ended.
 __device__ __forceinline__ void feed_x(const DecodeBlock& block) {
   const DecodePlan& plan = block.plan;
-  const Problem& problem = block.problem;
-  const auto for_each_slot = [&](const auto& fill) {
-    RingCursor ring(block.shared, plan.x);
-    const int end = (block.chunks.first + block.chunks.count) * kChunkCols;
-    int col = block.chunks.first * kChunkCols;
+  if (block.params.x_copy != XCopy::kGather) ptx::prefetch_tensor_map(&block.params.x_map);
+  RingCursor ring = RingCursor::all_free(block.shared, plan.x);
+  const int first = block.chunks.first * kChunkSlabs;
 #pragma unroll 1
-    for (int index = 0; index < plan.x.slots && col < end;
-         ++index, col += plan.x_chunks * kChunkCols) {
-      // Waiting inside the loop keeps the compiler from moving the set-up to after the wait.
-      cudaGridDependencySynchronize();
-      fill(ring_slot(block.shared, plan.x, index), col);
-      if (index == 0 && ptx::elect_one()) ptx::mbarrier_arrive(block.started());
-    }
-#pragma unroll 1
-    for (; col < end; col += plan.x_chunks * kChunkCols) fill(ring.take_released(), col);
-  };
-
-  if (block.params.x_mapped) {
-    ptx::prefetch_tensor_map(&block.params.x_map);
-    for_each_slot([&](RingSlot slot, int col) {
-      if (!ptx::elect_one()) return;
-      ptx::mbarrier_expect(slot.full(), plan.tokens * plan.x_row_bytes);
-      ptx::cp_async_tensor(slot.data(), &block.params.x_map, col * 2 / kXWordBytes, 0, slot.full());
-    });
-    return;
+  for (int slab = first; slab < first + block.chunks.count * kChunkSlabs;
+       slab += plan.slabs.count) {
+    const RingSlot slot = ring.take_released();
+    // Waiting inside the loop keeps the compiler from moving the set-up to after the wait.
+    cudaGridDependencySynchronize();
+    copy_x(block.params, slot, slab, {0, plan.tokens});
+    __syncwarp();
+    ptx::mbarrier_arrive_once(block.started(), slab == first);
   }
-
-  for_each_slot([&](RingSlot slot, int first_col) {
-#pragma unroll 1
-    for (int col = 2 * block.lane; col < plan.x_chunks * kChunkCols; col += 2 * 32) {
-      const ColumnGather gather(problem.x, first_col + col);
-#pragma unroll 1
-      for (int token = 0; token < plan.tokens; ++token) {
-        ptx::shared_at<uint32_t>(slot.data() + token * plan.x_row_bytes + 2 * col) = gather(token);
-      }
-    }
-    ptx::mbarrier_arrive(slot.full());
-  });
 }
 
 /// Brings what the epilogue will read into L1. From L2, it would wait behind the weights.

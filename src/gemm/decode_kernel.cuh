@@ -11,42 +11,41 @@
 
 #include <cuda/ptx>
 
+#include "gemm/block_product.cuh"
 #include "gemm/decode_feeds.cuh"
-#include "gemm/decode_math.cuh"
 #include "gemm/decode_reduce.cuh"
 
 namespace nybble::gemm {
 
 // The roles of the warps after those that multiply. The weights' feeders are the first two.
-inline constexpr int kXWarp = kDecodeWarps + 2;
-inline constexpr int kSpareWarp = kDecodeWarps + 3;
-inline constexpr int kDecodeThreads = 32 * (kDecodeWarps + 4);
+inline constexpr int kXWarp = kTeamedWarps + 2;
+inline constexpr int kSpareWarp = kTeamedWarps + 3;
+inline constexpr int kDecodeThreads = 32 * (kTeamedWarps + 4);
 
 template <class Product, int kTiles>
-__device__ __forceinline__ void multiply(const DecodeBlock& block, int team, int first_tile,
-                                         const DecodeReduction<Product>& reduction) {
-  constexpr int kCodeBytes = block_code_bytes(Product::kBits);
+__device__ __forceinline__ void multiply(const DecodeBlock& block, int team, int first_tile) {
+  constexpr int kCodeBytes = Product::kCodeBytes;
   const DecodePlan& plan = block.plan;
   const Layout& layout = block.problem.layout;
   const int param_bytes = ptx::warp_uniform(layout.param_bytes());
   const int first_codes = first_tile * kCodeBytes;
   const int first_params = block.tiles.count * kCodeBytes + first_tile * param_bytes;
-  RingCursor x_ring(block.shared, plan.x, team / kMaxXChunks, ceil_div(plan.teams, kMaxXChunks));
-  RingCursor weight_ring(block.shared, plan.weights, team, plan.teams);
-  Product product(block.lane, plan.tokens, team % kMaxXChunks * kChunkCols * sizeof(uint16_t),
-                  plan.x_row_bytes, layout.has_zeros);
+  RingCursor x_ring(block.shared, plan.x, team / kMaxXChunks,
+                    ceil_div(plan.teams.count, kMaxXChunks));
+  RingCursor weight_ring(block.shared, plan.weights, team, plan.teams.count);
+  Product product(plan.slabs, team % kMaxXChunks, layout.has_zeros);
   typename Product::Sums sums[kTiles > 0 ? kTiles : 1] = {};
 
 #pragma unroll 1
-  for (int chunk = team; chunk < block.chunks.count; chunk += plan.teams) {
+  for (int chunk = team; chunk < block.chunks.count; chunk += plan.teams.count) {
     const RingSlot x = x_ring.take_full();
-    product.load_x(x.data());
+    product.load_x(x.data);
     x.release();
     const RingSlot weights = weight_ring.take_full();
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
-      product.accumulate(sums[tile], weights.data() + first_codes + tile * kCodeBytes,
-                         weights.data() + first_params + tile * param_bytes);
+      product.accumulate(sums[tile], weights.data + first_codes + tile * kCodeBytes,
+                         weights.data + first_params + tile * param_bytes);
     }
     weights.release();
   }
@@ -55,33 +54,30 @@ __device__ __forceinline__ void multiply(const DecodeBlock& block, int team, int
   const RingSlot first_slot = ring_slot(block.shared, plan.weights, team);
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) {
-    reduction.put(first_slot.data() + first_codes + tile * kCodeBytes, sums[tile]);
+    TeamSums<Product>::put(first_slot.data + first_codes + tile * kCodeBytes, sums[tile]);
   }
 }
 
 template <class Product>
 __device__ __forceinline__ void consume(const DecodeBlock& block, int warp) {
   const DecodePlan& plan = block.plan;
-  const DecodeReduction<Product> reduction(block, warp);
-  const int team = warp & (plan.teams - 1);
-  const EvenSplit shares{(block.tiles.count << plan.log2_teams) / kDecodeWarps,
-                         block.tiles.count & (plan.choice.team_warps - 1)};
-  const Range tiles = shares[warp >> plan.log2_teams];
+  const int team = plan.teams.team_of(warp);
+  const Range tiles = plan.teams.share(warp, block.tiles.count);
   if (plan.choice.split_k > 1) cuda::ptx::barrier_cluster_wait();
   switch (tiles.count) {
-    case 0: multiply<Product, 0>(block, team, tiles.first, reduction); break;
-    case 1: multiply<Product, 1>(block, team, tiles.first, reduction); break;
-    case 2: multiply<Product, 2>(block, team, tiles.first, reduction); break;
-    case 3: multiply<Product, 3>(block, team, tiles.first, reduction); break;
-    default: multiply<Product, kMaxWarpTiles>(block, team, tiles.first, reduction);
+    case 0: multiply<Product, 0>(block, team, tiles.first); break;
+    case 1: multiply<Product, 1>(block, team, tiles.first); break;
+    case 2: multiply<Product, 2>(block, team, tiles.first); break;
+    case 3: multiply<Product, 3>(block, team, tiles.first); break;
+    default: multiply<Product, kMaxWarpTiles>(block, team, tiles.first);
   }
-  reduction.finish();
+  reduce_and_store<Product>(block, warp);
 }
 
 template <class Product>
 __global__ void __launch_bounds__(kDecodeThreads, 2)
     decode_kernel(const __grid_constant__ Params<DecodePlan> params) {
-  extern __shared__ __align__(128) char shared[];
+  extern __shared__ __align__(1024) char shared[];
   cudaTriggerProgrammaticLaunchCompletion();
   const DecodeBlock block(params, shared);
   const DecodePlan& plan = params.plan;
@@ -90,28 +86,28 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
   // A block without tiles keeps its place, or two blocks of a later kernel could share its SM.
   if (block.tiles.count == 0) return cudaGridDependencySynchronize();
 
-  if (warp < kDecodeWarps) {
-    init_ring(block.shared, plan.weights, 1, plan.choice.team_warps, warp, kDecodeWarps);
+  if (warp < kTeamedWarps) {
+    init_ring(block.shared, plan.weights, 1, plan.choice.team_warps, warp, kTeamedWarps);
   } else if (warp == kXWarp) {
     if (ptx::elect_one()) ptx::mbarrier_init(block.started(), 1);
-    init_ring(block.shared, plan.x, params.x_mapped ? 1 : 32,
-              plan.x_chunks * plan.choice.team_warps, 0, 1);
+    init_ring(block.shared, plan.x, x_arrivals(params), plan.x_chunks() * plan.choice.team_warps, 0,
+              1);
   } else if (warp == kSpareWarp && plan.choice.split_k > 1) {
     init_ring(block.shared, plan.inbox, 1, 1, 0, 1);
-    if (ptx::elect_one()) DecodeReduction<Product>::open_inbox(block);
+    if (ptx::elect_one()) open_inbox<Product>(block);
   }
   __syncthreads();
   if (plan.choice.split_k > 1) cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
 
   // Each role describes the block anew: a value that both used would have to fit the smaller
   // budget.
-  if (warp < kDecodeWarps) {
+  if (warp < kTeamedWarps) {
     ptx::grow_registers<104>();
     consume<Product>(DecodeBlock(params, shared), warp);
   } else {
     ptx::shrink_registers<32>();
     const DecodeBlock block(params, shared);
-    if (warp < kDecodeWarps + plan.feeders) feed_weights(block, warp - kDecodeWarps);
+    if (warp < kTeamedWarps + plan.feeders) feed_weights(block, warp - kTeamedWarps);
     if (warp == kXWarp) feed_x(block);
     if (warp == kSpareWarp) warm_epilogue(block);
   }

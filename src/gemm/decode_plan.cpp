@@ -16,8 +16,7 @@ constexpr int kInFlightBytes = 24 << 10;  // An SM's share of what keeps the mem
 // Up to this size a block's time is latency, to which every request in the memory's queues adds.
 constexpr int kShortRunBytes = 140 << 10;
 
-constexpr int kMaxWeightSlots = 32;
-constexpr int kTensorCopyAlignment = 128;
+constexpr int kMaxWeightSlots = 48;
 constexpr int kChunkBytes = kChunkCols * 2;
 
 // The sizes of the largest block.
@@ -32,31 +31,32 @@ struct Block {
 
 bool lay_out_shared_memory(DecodePlan& plan, const Block& block, const Layout& layout, int x_rounds,
                            int budget) {
-  constexpr int kHeader = RingLayout::kHeaderBytes;
   const int split_k = plan.choice.split_k;
-  plan.x_chunks = std::min(plan.teams, kMaxXChunks);
-  plan.x_row_bytes = plan.x_chunks * kChunkBytes + 16;  // Padded against bank conflicts.
-  plan.x = {kTensorCopyAlignment - kHeader,
-            std::min(x_rounds * plan.teams / plan.x_chunks, ceil_div(block.chunks, plan.x_chunks)),
-            round_up(kHeader + plan.tokens * plan.x_row_bytes, kTensorCopyAlignment)};
-  plan.inbox = {0, split_k > 1 ? 1 : 0,
-                kHeader + round_up(block.tiles, split_k) * plan.token_tiles() * kFragmentBytes};
+  const int teams = plan.teams.count;
+  const int x_chunks = std::min(teams, kMaxXChunks);
+  plan.slabs = {slab_rows(plan.tokens), x_chunks * kChunkSlabs};
+  plan.x = {.barriers = RingLayout::kBarrierBytes,  // After the block's own words.
+            .slots = std::min(x_rounds * teams / x_chunks, ceil_div(block.chunks, x_chunks)),
+            .slot_bytes = round_up(plan.slabs.bytes(), kSwizzleBytes)};
+  const int inbox_slots = split_k > 1 ? 1 : 0;
+  const int inbox_bytes = round_up(block.tiles, split_k) * plan.token_tiles() * kFragmentBytes;
 
   // Every team needs a slot for its sums, and two for a stream.
-  const int slot_bytes = kHeader + block.tiles * (layout.code_bytes() + layout.param_bytes());
-  const int fit =
-      std::min((budget - plan.x.end() - plan.inbox.end()) / slot_bytes, kMaxWeightSlots);
-  const int whole = std::max(block.chunks, plan.teams);
-  if (fit < std::min(whole, 2 * plan.teams)) return false;
-  plan.weights = {plan.x.end(), fit >= whole ? whole : fit & -plan.teams, slot_bytes};
-  plan.inbox.offset = plan.weights.end();
+  const int slot_bytes =
+      round_up(block.tiles * (layout.code_bytes() + layout.param_bytes()), kCopyAlignment);
+  const int room = budget - plan.x.end() - inbox_slots * inbox_bytes;
+  const int fit = std::min(room / slot_bytes, kMaxWeightSlots);
+  const int whole = std::max(block.chunks, teams);
+  if (fit < std::min(whole, 2 * teams)) return false;
+  plan.weights = plan.x.next(fit >= whole ? whole : fit & -teams, slot_bytes);
+  plan.inbox = plan.weights.next(inbox_slots, inbox_bytes);
   return true;
 }
 
 // A block starts just as the kernel beside it loads its x. A short run holds back meanwhile, and
 // then keeps no more in flight than the memory needs. A long run fills its ring at once.
 void schedule_first_fill(DecodePlan& plan, const Block& block) {
-  plan.feeders = std::min(plan.teams, 2);
+  plan.feeders = std::min(plan.teams.count, 2);
   plan.slots_in_flight = plan.weights.slots;
   if (block.weight_bytes > kShortRunBytes) return;
   const int turn_bytes = plan.feeders * plan.weights.slot_bytes;
@@ -70,7 +70,7 @@ void schedule_first_fill(DecodePlan& plan, const Block& block) {
 // where those fail to overlap. The terms' weights are fitted to timings.
 float estimate_cost(const DecodePlan& plan, const Block& block, const Layout& layout,
                     const GpuInfo& gpu) {
-  const auto [split_k, team_warps] = plan.choice;
+  const int split_k = plan.choice.split_k;
   const auto real = [](auto value) { return static_cast<float>(value); };
   const int blocks = std::min(plan.clusters, layout.tiles) * split_k;
   const float waves = real(ceil_div(blocks, gpu.sms));
@@ -81,13 +81,8 @@ float estimate_cost(const DecodePlan& plan, const Block& block, const Layout& la
   const float stream = std::max(weight_bytes / kMemoryBytesPerUs,
                                 (weight_bytes + real(blocks * block.x_bytes)) / kL2BytesPerUs);
 
-  // Two warps share a scheduler, one from each half of a team.
-  const int extra = block.tiles & (team_warps - 1);
-  const int scheduler_tiles =
-      2 * ceil_div(block.tiles, team_warps) - (extra > 0 && extra <= team_warps / 2 ? 1 : 0);
-  const int step_clocks = scheduler_tiles * (plan.token_tiles() == 1 ? 144 : 184) + 190;
-  const float multiply =
-      real(ceil_div(block.chunks, plan.teams)) * real(step_clocks) / kClocksPerUs;
+  const float multiply = real(ceil_div(block.chunks, plan.teams.count)) *
+                         real(plan.teams.step_clocks(block.tiles, plan.tokens)) / kClocksPerUs;
   const float chain = waves * (crowding * multiply + block.x_us());
   const float cost =
       std::max(crowding * stream, 1.3F + chain) + 0.6F * chain + (split_k > 1 ? 0.2F : 0);
@@ -109,15 +104,15 @@ std::optional<DecodePlan> make_decode_plan(DecodeChoice choice, const Layout& la
   plan.choice = choice;
   plan.tokens = static_cast<int>(m);
   plan.log2_split_k = std::countr_zero(static_cast<unsigned>(choice.split_k));
-  plan.teams = kDecodeWarps / choice.team_warps;
-  plan.log2_teams = std::countr_zero(static_cast<unsigned>(plan.teams));
+  plan.teams = Teams::of(choice.team_warps);
 
   // One block for each SM. Only the widest team may take several waves of them, and it does so
   // when its tiles overflow its registers or a ring of three slots.
   const int wave = gpu.sms >> plan.log2_split_k;
   const int most_tiles = std::min(choice.team_warps * kMaxWarpTiles, layout.bits == 4 ? 32 : 16);
   const int waves = ceil_div(layout.tiles, wave * most_tiles);
-  if (waves > 1 && (plan.teams > 1 || choice.split_k > 1 || gpu.is_capped)) return std::nullopt;
+  if (waves > 1 && (plan.teams.count > 1 || choice.split_k > 1 || gpu.is_capped))
+    return std::nullopt;
   plan.clusters = wave * waves;
   plan.cluster_tiles = EvenSplit::of(layout.tiles, plan.clusters);
   plan.block_chunks = EvenSplit::of(layout.chunks, choice.split_k);

@@ -6,21 +6,13 @@
 
 #include "device/ring_layout.h"
 #include "gemm/problem.h"
+#include "gemm/teams.h"
 #include "runtime/gpu.h"
 
 namespace nybble::gemm {
 
-inline constexpr int kDecodeTokens = 16;  ///< At most.
-inline constexpr int kDecodeWarps = 8;    ///< That multiply.
-inline constexpr int kMaxWarpTiles = 4;
-inline constexpr int kMmaTokens = 8;
-
-/// A tensor copy moves rows of up to 2 KB, so a slot of x holds at most this many chunks.
+/// A slot of x holds a chunk for each team, up to this many, so that the first ones arrive soon.
 inline constexpr int kMaxXChunks = 4;
-inline constexpr int kXWordBytes = 8;
-
-/// One tile by eight tokens of fp32 sums.
-inline constexpr int kFragmentBytes = kTileRows * kMmaTokens * 4;
 
 /// The free choices in a plan. Both are 1, 2, 4 or 8.
 struct DecodeChoice {
@@ -32,18 +24,15 @@ struct DecodePlan {
   DecodeChoice choice;
   int clusters = 0;
   int tokens = 0;
-  int teams = 0;
-  int log2_teams = 0;
+  Teams teams;
   int log2_split_k = 0;
   EvenSplit cluster_tiles;
   EvenSplit block_chunks;
 
-  // Shared memory, after a few words of the block's own.
-  RingLayout x;        ///< A slot holds `x_chunks` chunks of every token.
+  RingLayout x;        ///< A slot holds `slabs`.
   RingLayout weights;  ///< A slot holds one chunk of the block's tiles: codes, then params.
   RingLayout inbox;    ///< With split_k, one slot for the sums that the cluster's blocks send.
-  int x_chunks = 0;
-  int x_row_bytes = 0;
+  Slabs slabs;
 
   // How the weights' ring is filled before the previous kernel has ended.
   int feeders = 0;          ///< Warps that copy weights, taking chunks in turn.
@@ -53,6 +42,7 @@ struct DecodePlan {
   float cost = 0;  ///< Roughly microseconds. Good for comparing plans and no more.
 
   int token_tiles() const { return ceil_div(tokens, kMmaTokens); }
+  NYBBLE_HD int x_chunks() const { return slabs.count / kChunkSlabs; }
   int shared_bytes() const { return inbox.end(); }
   void print(std::ostream& stream) const;
 };

@@ -16,11 +16,15 @@ struct GatherParams {
 // A thread keeps its columns and walks down the tokens.
 __global__ void __launch_bounds__(kThreads)
     gather_kernel(const __grid_constant__ GatherParams params) {
+#if __CUDA_ARCH__ == 900
   cudaTriggerProgrammaticLaunchCompletion();
+#endif
   for (int col = 2 * (blockIdx.x * kThreads + threadIdx.x); col < params.target.stride;
        col += 2 * gridDim.x * kThreads) {
     const ColumnGather gather(params.x, col);
+#if __CUDA_ARCH__ == 900
     cudaGridDependencySynchronize();
+#endif
     // Loads go in batches, since the compiler must assume that a store could change x.
     constexpr int kBatch = 8;
     for (int64_t first = blockIdx.y; first < params.m; first += kBatch * gridDim.y) {
@@ -46,7 +50,9 @@ void launch_gather(const Activations& x, int64_t m, const Rows& target, int sms,
   const int blocks = gpu_info(device).sms == sms ? 4 * sms : sms;
   const int across = std::min(ceil_div(x.k, 2 * kThreads), blocks);
   const dim3 grid(across, std::min<int64_t>(m, blocks / across));
-  launch_dependent<gather_kernel>({grid, kThreads}, GatherParams{x, m, target}, device, stream);
+  launch_kernel<gather_kernel>(
+      {.grid = grid, .threads = kThreads, .overlaps = backend_for(device) == Backend::kHopper},
+      GatherParams{x, m, target}, device, stream);
 }
 
 }  // namespace nybble::gemm

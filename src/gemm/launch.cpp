@@ -7,23 +7,26 @@
 namespace nybble::gemm {
 namespace {
 
-MappedMatrix x_box(const DecodePlan& plan) {
-  return {.word_bytes = kXWordBytes, .box_rows = plan.tokens, .box_row_bytes = plan.x_row_bytes};
-}
-
-MappedMatrix x_box(const BatchPlan& plan) {
-  return {.box_rows = plan.choice.tokens, .box_row_bytes = kSlabRowBytes, .swizzled = true};
+CUtensorMap map_x(const Problem& problem, const Slabs& slabs, XCopy copy) {
+  const auto k = static_cast<cuuint64_t>(problem.x.k);
+  const auto m = static_cast<cuuint64_t>(problem.m);
+  const bool all = copy == XCopy::kAllSlabs;
+  return make_tensor_map(
+      {.data = problem.x.rows.data,
+       .shape = {all ? kSlabCols : k, m, all ? k / kSlabCols : 1},
+       .stride_bytes = {static_cast<cuuint64_t>(2 * problem.x.rows.stride), kSlabRowBytes},
+       .box = {kSlabCols, static_cast<cuuint32_t>(slabs.rows),
+               static_cast<cuuint32_t>(all ? slabs.count : 1)}});
 }
 
 template <class KernelPlan>
-void launch_kernel(const KernelPlan& plan, const Problem& problem, Device device, Stream stream) {
-  MappedMatrix x = x_box(plan);
-  x.data = problem.x.rows.data;
-  x.rows = problem.m;
-  x.row_bytes = int64_t{2} * problem.x.k;
-  x.stride_bytes = 2 * problem.x.rows.stride;
-  Params<KernelPlan> params{problem, plan, problem.x.is_direct() && x.can_map()};
-  if (params.x_mapped) params.x_map = make_tensor_map(x);
+void launch_plan(const KernelPlan& plan, const Problem& problem, Device device, Stream stream) {
+  Params<KernelPlan> params{problem, plan};
+  if (problem.x.is_direct()) {
+    params.x_copy = problem.x.k % kSlabCols == 0 ? XCopy::kAllSlabs : XCopy::kEachSlab;
+    if (!std::is_same_v<KernelPlan, PortablePlan>)
+      params.x_map = map_x(problem, plan.slabs, params.x_copy);
+  }
   if (problem.dtype == DType::kFloat16) {
     launch_instance<Float16>(params, device, stream);
   } else {
@@ -35,7 +38,7 @@ void launch_kernel(const KernelPlan& plan, const Problem& problem, Device device
 
 void launch(const Plan& plan, const Problem& problem, Device device, Stream stream) {
   const DeviceGuard guard(device);
-  std::visit([&](const auto& chosen) { launch_kernel(chosen, problem, device, stream); }, plan);
+  std::visit([&](const auto& chosen) { launch_plan(chosen, problem, device, stream); }, plan);
 }
 
 }  // namespace nybble::gemm

@@ -1,18 +1,25 @@
-// The argument of a Hopper kernel.
+// The argument of a GPU kernel.
 #pragma once
 
 #include "gemm/batch_plan.h"
 #include "gemm/decode_plan.h"
+#include "gemm/portable_plan.h"
 #include "runtime/tensor_map.h"
 
 namespace nybble::gemm {
+
+enum class XCopy {
+  kGather,    ///< Element by element.
+  kEachSlab,  ///< x is direct. Its map is [k][m][1], so that a copy stops at k.
+  kAllSlabs,  ///< Also, k is whole slabs. Its map is [64][m][slabs], and one copy fills a slot.
+};
 
 template <class Plan>
 struct Params {
   Problem problem;
   Plan plan;
-  bool x_mapped = false;  ///< Whether x has `x_map`. If not, the kernel gathers it.
-  CUtensorMap x_map{};
+  XCopy x_copy = XCopy::kGather;
+  CUtensorMap x_map{};  ///< On Hopper.
 };
 
 // These pick a kernel's instance. Each kernel and dtype is compiled in a file of its own.
@@ -20,5 +27,7 @@ template <class T>
 void launch_instance(const Params<DecodePlan>& params, Device device, Stream stream);
 template <class T>
 void launch_instance(const Params<BatchPlan>& params, Device device, Stream stream);
+template <class T>
+void launch_instance(const Params<PortablePlan>& params, Device device, Stream stream);
 
 }  // namespace nybble::gemm

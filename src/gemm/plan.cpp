@@ -11,9 +11,16 @@ float cost_of(const Plan& plan) {
 
 template <class Visit>
 void for_each_plan(const Layout& layout, int64_t m, const GpuInfo& gpu, const Visit& visit) {
+  if (gpu.backend == Backend::kPortable) {
+    for (const int team_warps : {1, 2, 4, 8}) {
+      if (const auto plan = make_portable_plan(team_warps, layout, m, gpu)) visit(*plan);
+    }
+    return;
+  }
+
   bool found = false;
   for (const int split_k : {1, 2, 8}) {
-    if (m > kDecodeTokens || (split_k > 2 && layout.tiles > gpu.sms)) break;  // Pairs fill the GPU.
+    if (m > kTeamedTokens || (split_k > 2 && layout.tiles > gpu.sms)) break;  // Pairs fill the GPU.
     for (const int team_warps : {1, 2, 4, 8}) {
       const auto plan = make_decode_plan({split_k, team_warps}, layout, m, gpu);
       if (plan) visit(*plan);

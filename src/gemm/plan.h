@@ -6,10 +6,11 @@
 
 #include "gemm/batch_plan.h"
 #include "gemm/decode_plan.h"
+#include "gemm/portable_plan.h"
 
 namespace nybble::gemm {
 
-using Plan = std::variant<DecodePlan, BatchPlan>;
+using Plan = std::variant<DecodePlan, BatchPlan, PortablePlan>;
 
 /// `gpu` as it looks to a call that may occupy `max_sms` of its SMs. 0 is all.
 GpuInfo capped(const GpuInfo& gpu, int max_sms);

@@ -27,7 +27,7 @@ struct Activations {
   /// Whether copy engines can read it as it lies.
   bool is_direct() const {
     return columns == nullptr && reinterpret_cast<uintptr_t>(rows.data) % 16 == 0 &&
-           rows.stride % 8 == 0 && rows.stride >= k;
+           rows.stride % 8 == 0 && rows.stride >= k && rows.stride < int64_t{1} << 39;
   }
 };
 

@@ -8,10 +8,31 @@
 
 namespace nybble::ptx {
 
-/// Copies the box of a two-dimensional tensor map whose corner is at `col` and `row`.
-__device__ __forceinline__ void cp_async_tensor(SharedAddress target, const void* map, int col,
-                                                int row, SharedAddress barrier) {
-  const int32_t corner[2] = {col, row};
+/// Copies 16 bytes, past L1.
+__device__ __forceinline__ void cp_async_16(SharedAddress target, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
+}
+
+/// Copies `bytes`, and fills up to 16 with zeros.
+__device__ __forceinline__ void cp_async_16(SharedAddress target, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "r"(bytes)
+               : "memory");
+}
+
+__device__ __forceinline__ void cp_async_commit() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/// Waits until at most `kPending` of this thread's committed groups are unfinished.
+template <int kPending>
+__device__ __forceinline__ void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+/// Copies the box of a tensor map that starts at `corner`.
+__device__ __forceinline__ void cp_async_tensor(SharedAddress target, const void* map,
+                                                const int32_t (&corner)[3], SharedAddress barrier) {
   cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_cluster, cuda::ptx::space_global,
                                   &shared_at<char>(target), map, corner,
                                   &shared_at<uint64_t>(barrier));

@@ -1,5 +1,6 @@
 #include "runtime/cuda.h"
 
+#include <cstdlib>
 #include <mutex>
 #include <vector>
 
@@ -10,6 +11,17 @@
 namespace nybble {
 namespace {
 
+Backend choose_backend(int capability) {
+  const char* variable = std::getenv("NYBBLE_BACKEND");
+  const std::string_view wish = variable != nullptr ? variable : "";
+  if (!wish.empty() && wish != "portable") {
+    throw InvalidArgument(
+        concat("NYBBLE_BACKEND is '", wish, "', but must be 'portable' or not set"));
+  }
+  if (capability == 90 && wish.empty()) return Backend::kHopper;
+  return capability >= 80 ? Backend::kPortable : Backend::kNone;
+}
+
 GpuInfo query_gpu(Device device) {
   const auto get = [device](cudaDeviceAttr attribute) {
     int value = 0;
@@ -17,8 +29,10 @@ GpuInfo query_gpu(Device device) {
                "reading device attributes");
     return value;
   };
-  return {.capability =
-              10 * get(cudaDevAttrComputeCapabilityMajor) + get(cudaDevAttrComputeCapabilityMinor),
+  const int capability =
+      10 * get(cudaDevAttrComputeCapabilityMajor) + get(cudaDevAttrComputeCapabilityMinor);
+  return {.capability = capability,
+          .backend = choose_backend(capability),
           .sms = get(cudaDevAttrMultiProcessorCount),
           .shared_bytes_per_sm = get(cudaDevAttrMaxSharedMemoryPerMultiprocessor)};
 }
@@ -51,7 +65,7 @@ const GpuInfo& gpu_info(Device device) {
   // Only for the devices in use: counting clusters needs a context.
   std::call_once(gpu.queried, [&] {
     gpu.info = query_gpu(device);
-    if (gpu.info.capability != 90) return;
+    if (gpu.info.backend != Backend::kHopper) return;
     const DeviceGuard guard(device);
     for (int size = 1; size <= kMaxCluster; ++size) {
       gpu.info.clusters[size] = count_clusters(size, gpu.info.shared_bytes_per_sm);

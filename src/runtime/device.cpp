@@ -10,7 +10,7 @@ bool built_with_cuda() { return kBuiltWithCuda; }
 Backend backend_for(Device device) {
   if (!device.is_cuda()) return Backend::kCpu;
   if constexpr (kBuiltWithCuda) {
-    if (gpu_info(device).capability == 90) return Backend::kHopper;
+    return gpu_info(device).backend;
   }
   return Backend::kNone;
 }
@@ -20,7 +20,7 @@ Backend require_backend(const char* op, Device device) {
   if (backend != Backend::kNone) return backend;
   if constexpr (kBuiltWithCuda) {
     throw DeviceError(concat(op, ": ", device, " is sm_", gpu_info(device).capability,
-                             ", but the GPU kernels need sm_90 (Hopper)"));
+                             ", but the GPU kernels need sm_80 or newer"));
   } else {
     throw DeviceError(
         concat(op, ": the data is on ", device, ", but nybble was built without nvcc"));
@@ -34,6 +34,7 @@ std::ostream& operator<<(std::ostream& stream, Device device) {
 std::ostream& operator<<(std::ostream& stream, Backend backend) {
   switch (backend) {
     case Backend::kCpu: return stream << "cpu";
+    case Backend::kPortable: return stream << "portable";
     case Backend::kHopper: return stream << "hopper";
     case Backend::kNone: break;
   }

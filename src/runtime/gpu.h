@@ -17,6 +17,7 @@ inline constexpr int kMaxCluster = 8;
 
 struct GpuInfo {
   int capability = 0;  ///< 90 for sm_90.
+  Backend backend = Backend::kNone;
   int sms = 0;
   int shared_bytes_per_sm = 0;
   bool is_capped = false;  ///< Whether the GPU has more SMs, which extra blocks would run on.

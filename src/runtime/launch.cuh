@@ -1,4 +1,3 @@
-// Launches a kernel that overlaps its start with the end of the kernel before it.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -15,13 +14,16 @@ struct LaunchShape {
   int threads = 0;
   int shared_bytes = 0;
   int cluster = 1;  ///< Blocks in a cluster, along x.
+
+  /// Whether the kernel may start before the previous one has ended. It must then call
+  /// `cudaGridDependencySynchronize` in every block, before it writes anything and before it reads
+  /// anything but a packed weight.
+  bool overlaps = true;
 };
 
-/// `Kernel` must call `cudaGridDependencySynchronize` in every block, before it writes anything and
-/// before it reads anything but a packed weight. `device` must be current.
+/// `device` must be current.
 template <auto Kernel, class Params>
-void launch_dependent(const LaunchShape& shape, const Params& params, Device device,
-                      Stream stream) {
+void launch_kernel(const LaunchShape& shape, const Params& params, Device device, Stream stream) {
   static std::atomic<uint64_t> prepared_devices{0};
   const uint64_t bit = device.cuda_index < 64 ? uint64_t{1} << device.cuda_index : 0;
   if (!(prepared_devices.load(std::memory_order_acquire) & bit)) {
@@ -37,7 +39,7 @@ void launch_dependent(const LaunchShape& shape, const Params& params, Device dev
 
   cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
                                        {cudaLaunchAttributeClusterDimension}};
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[0].val.programmaticStreamSerializationAllowed = shape.overlaps;
   attributes[1].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
   const cudaLaunchConfig_t config{shape.grid, dim3(shape.threads), size_t(shape.shared_bytes),
                                   stream,     attributes,          shape.cluster > 1 ? 2u : 1u};

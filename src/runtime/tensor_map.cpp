@@ -22,24 +22,15 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
 
 }  // namespace
 
-CUtensorMap make_tensor_map(const MappedMatrix& matrix) {
+CUtensorMap make_tensor_map(const MappedTensor& tensor) {
   static const auto encode = find_encoder();
-  const std::array<cuuint64_t, 2> shape{
-      static_cast<cuuint64_t>(matrix.row_bytes / matrix.word_bytes),
-      static_cast<cuuint64_t>(matrix.rows)};
-  const auto stride = static_cast<cuuint64_t>(matrix.stride_bytes);
-  const std::array<cuuint32_t, 2> box{
-      static_cast<cuuint32_t>(matrix.box_row_bytes / matrix.word_bytes),
-      static_cast<cuuint32_t>(matrix.box_rows)};
-  const std::array<cuuint32_t, 2> steps{1, 1};
+  const std::array<cuuint32_t, 3> steps{1, 1, 1};
   CUtensorMap map;
-  const CUresult result = encode(
-      &map,
-      matrix.word_bytes == 8 ? CU_TENSOR_MAP_DATA_TYPE_UINT64 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 2,
-      const_cast<void*>(matrix.data), shape.data(), &stride, box.data(), steps.data(),
-      CU_TENSOR_MAP_INTERLEAVE_NONE,
-      matrix.swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-      CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult result =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, tensor.data, tensor.shape.data(),
+             tensor.stride_bytes.data(), tensor.box.data(), steps.data(),
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) {
     throw DeviceError(concat("CUDA failed while describing a tensor: error ", result));
   }

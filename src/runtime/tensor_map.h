@@ -3,27 +3,19 @@
 
 #include <cuda.h>
 
-#include <cstdint>
+#include <array>
 
 namespace nybble {
 
-/// A matrix, and the box that one copy moves. Words outside the matrix read as 0.
-struct MappedMatrix {
-  const void* data = nullptr;
-  int64_t rows = 0;
-  int64_t row_bytes = 0;
-  int64_t stride_bytes = 0;
-  int word_bytes = 2;  ///< 2 or 8: the unit of a copy's column.
-  int box_rows = 0;
-  int box_row_bytes = 0;  ///< A multiple of 16, up to 256 words.
-  bool swizzled = false;  ///< In the 128-byte swizzle, for rows of that size.
-
-  bool can_map() const {
-    return reinterpret_cast<uintptr_t>(data) % 16 == 0 && row_bytes % word_bytes == 0 &&
-           stride_bytes % 16 == 0 && stride_bytes >= row_bytes && stride_bytes < int64_t{1} << 40;
-  }
+/// A three-dimensional array of 16-bit values, innermost dimension first, and the box that one copy
+/// moves into the 128-byte swizzle. Values outside the array read as 0.
+struct MappedTensor {
+  void* data = nullptr;  ///< A multiple of 16, as are the strides.
+  std::array<cuuint64_t, 3> shape{};
+  std::array<cuuint64_t, 2> stride_bytes{};  ///< Of the outer two dimensions.
+  std::array<cuuint32_t, 3> box{};
 };
 
-CUtensorMap make_tensor_map(const MappedMatrix& matrix);
+CUtensorMap make_tensor_map(const MappedTensor& tensor);
 
 }  // namespace nybble

@@ -16,5 +16,5 @@ add_executable(nybble_tests
 )
 target_link_libraries(nybble_tests PRIVATE nybble nybble_internal GTest::gtest_main)
 if(NYBBLE_CUDA)
-  target_sources(nybble_tests PRIVATE hopper_test.cpp)
+  target_sources(nybble_tests PRIVATE gpu_test.cpp)
 endif()

@@ -7,9 +7,13 @@ namespace nybble::test {
 namespace {
 
 constexpr GpuInfo kH100{.capability = 90,
+                        .backend = Backend::kHopper,
                         .sms = 132,
                         .shared_bytes_per_sm = 233472,
                         .clusters = {0, 132, 66, 39, 30, 22, 17, 15, 15}};
+
+constexpr GpuInfo kAda{
+    .capability = 89, .backend = Backend::kPortable, .sms = 128, .shared_bytes_per_sm = 102400};
 
 // What each kernel takes for granted.
 void check_plan(const gemm::DecodePlan& plan, const Layout& layout, const GpuInfo& gpu) {
@@ -24,15 +28,26 @@ void check_plan(const gemm::DecodePlan& plan, const Layout& layout, const GpuInf
   EXPECT_LE(plan.cluster_tiles[0].count, team_warps * gemm::kMaxWarpTiles);
   EXPECT_LE(2 * (plan.shared_bytes() + kReservedSharedBytes), gpu.shared_bytes_per_sm);
 
-  EXPECT_GE(plan.weights.slots, plan.teams);
-  EXPECT_TRUE(plan.weights.slots >= chunks || plan.weights.slots % plan.teams == 0);
-  EXPECT_TRUE(plan.x.slots * plan.x_chunks >= chunks ||
-              plan.x.slots * plan.x_chunks % plan.teams == 0);
-  EXPECT_EQ(plan.teams % plan.feeders, 0);
+  const int teams = plan.teams.count;
+  const int x_chunks = plan.x.slots * plan.x_chunks();
+  EXPECT_GE(plan.weights.slots, teams);
+  EXPECT_TRUE(plan.weights.slots >= chunks || plan.weights.slots % teams == 0);
+  EXPECT_TRUE(x_chunks >= chunks || x_chunks % teams == 0);
+  EXPECT_EQ(teams % plan.feeders, 0);
   EXPECT_GE(plan.slots_in_flight, plan.feeders);
-  EXPECT_EQ((plan.x.offset + RingLayout::kHeaderBytes) % 128, 0);
-  EXPECT_EQ(plan.x.slot_bytes % 128, 0);
-  EXPECT_EQ(plan.weights.slot_bytes % 16, 0);
+  EXPECT_EQ((plan.x.data | plan.x.slot_bytes) % gemm::kSwizzleBytes, 0);
+  EXPECT_EQ((plan.weights.data | plan.weights.slot_bytes) % kCopyAlignment, 0);
+  EXPECT_LE(plan.inbox.barriers + RingLayout::kBarrierBytes, kBarrierAreaBytes);
+}
+
+void check_plan(const gemm::PortablePlan& plan, const Layout& layout, const GpuInfo& gpu) {
+  const Range last = plan.patch_tiles[plan.patch_rows - 1];
+  EXPECT_EQ(last.first + last.count, layout.tiles);
+  EXPECT_GE(last.count, 1);
+  EXPECT_LE(plan.patch_tiles[0].count, plan.teams.warps * gemm::kMaxWarpTiles);
+  EXPECT_GE(plan.blocks, 1);
+  EXPECT_LE(plan.blocks, gpu.sms);
+  EXPECT_LE(plan.shared_bytes() + kReservedSharedBytes, gpu.shared_bytes_per_sm);
 }
 
 void check_plan(const gemm::BatchPlan& plan, const Layout& layout, const GpuInfo& gpu) {
@@ -42,8 +57,7 @@ void check_plan(const gemm::BatchPlan& plan, const Layout& layout, const GpuInfo
   EXPECT_GE(plan.clusters, 1);
   EXPECT_LE(plan.clusters * split_k, gpu.sms);
   EXPECT_GE(plan.ring.slots, 2);
-  EXPECT_EQ((plan.ring.offset + RingLayout::kHeaderBytes) % 1024, 0);
-  EXPECT_EQ(plan.ring.slot_bytes % 1024, 0);
+  EXPECT_EQ((plan.ring.data | plan.ring.slot_bytes) % gemm::kSwizzleBytes, 0);
   EXPECT_LE(plan.shared_bytes + kReservedSharedBytes, gpu.shared_bytes_per_sm);
 }
 
@@ -53,7 +67,8 @@ TEST(Plan, EveryProblemHasPlansThatTheKernelsCanRun) {
     return static_cast<int64_t>(1 + random() % (2U << random() % bits));
   };
   for (int trial = 0; trial < 500; ++trial) {
-    const GpuInfo gpu = gemm::capped(kH100, trial % 2 * static_cast<int>(1 + random() % 132));
+    const GpuInfo gpu = gemm::capped(trial % 3 == 0 ? kAda : kH100,
+                                     trial % 2 * static_cast<int>(1 + random() % 132));
     for (const WeightSpec& spec : all_formats(extent(24), extent(24))) {
       const int64_t m = extent(random() % 2 == 0 ? 5 : 30);
       const Layout layout = Layout::of(spec);

@@ -72,7 +72,7 @@ def test_errors_are_one_line(arguments, message):
 
 def test_info(device, capsys):
     assert main(["info"]) == 0
-    backend = "cpu" if device.type == "cpu" else "hopper"
+    backend = "cpu" if device.type == "cpu" else "(hopper|portable)"
     assert re.search(rf"^{device}: .*back end {backend}$", capsys.readouterr().out, re.MULTILINE)
 
 

@@ -2,9 +2,10 @@
 #pragma once
 
 #include "formats/decode.cuh"
-#include "gemm/decode_plan.h"
+#include "gemm/teams.h"
 #include "ptx/mma.cuh"
 #include "ptx/shared.cuh"
+#include "runtime/dispatch.h"
 
 namespace nybble::gemm {
 
@@ -14,32 +15,35 @@ class BlockProduct {
   using Number = T;
   using Decoder = PairDecoder<T, kBits_>;
   static constexpr int kBits = kBits_;
+  static constexpr int kCodeBytes = block_code_bytes(kBits);
   static constexpr int kTokenTiles = kTokenTiles_;
 
   /// For each eight tokens: tokens 2t and 2t + 1 of the lane's even row, then of its odd row.
   using Sums = float[kTokenTiles][4];
 
-  /// The warp's chunk of x starts `x_start` bytes into each row of a slot.
-  __device__ BlockProduct(unsigned lane, int tokens, int x_start, int x_row_bytes, bool has_zeros)
-      : code_offset_(ptx::pinned(16 * lane)),
-        row_(ptx::pinned(lane / kPairLanes * 2)),
-        has_zeros_(has_zeros) {
+  /// The warp's chunk of x is number `chunk` in the slabs.
+  __device__ BlockProduct(const Slabs& slabs, int chunk, bool has_zeros) : has_zeros_(has_zeros) {
+    const unsigned lane = threadIdx.x % 32;
+    code_offset_ = ptx::pinned(16 * lane);
+    row_ = ptx::pinned(lane / kPairLanes * 2);
     // Tokens that do not exist repeat the last one. Their sums are never stored.
+    const int token = min(static_cast<int>(lane % 8), slabs.rows - 1);
 #pragma unroll
-    for (int i = 0; i < kTokenTiles; ++i) {
-      x_offsets_[i] = ptx::pinned(
-          x_start + min(i * kMmaTokens + static_cast<int>(lane % 8), tokens - 1) * x_row_bytes +
-          lane / 8 * 16);
+    for (int span = 0; span < kOffsets; ++span) {
+      x_offsets_[span] =
+          ptx::pinned(slabs.offset(token, chunk * kChunkCols + span * kSpanCols + lane / 8 * 8));
     }
   }
 
-  /// Takes a chunk of x into registers.
-  __device__ void load_x(ptx::SharedAddress chunk) {
+  /// Takes that chunk into registers.
+  __device__ void load_x(ptx::SharedAddress slabs) {
 #pragma unroll
     for (int span = 0; span < kChunkSpans; ++span) {
 #pragma unroll
       for (int i = 0; i < kTokenTiles; ++i) {
-        ptx::ldmatrix_x4(x_[i][span], chunk + x_offsets_[i] + span * kSpanCols * sizeof(T));
+        const int rows_before = span / kOffsets * kTeamedTokens + i * kMmaTokens;
+        ptx::ldmatrix_x4(x_[i][span],
+                         slabs + x_offsets_[span % kOffsets] + rows_before * kSlabRowBytes);
       }
     }
   }
@@ -71,6 +75,9 @@ class BlockProduct {
   }
 
  private:
+  // With 16 rows in a slab, the second slab is swizzled like the first.
+  static constexpr int kOffsets = kTokenTiles == 1 ? kChunkSpans : 2;
+
   __device__ static void add_scaled(Sums& sums, const Sums& unscaled, uint32_t scales) {
     const float even_scale = T{static_cast<uint16_t>(scales)}.value();
     const float odd_scale = T{static_cast<uint16_t>(scales >> 16)}.value();
@@ -87,8 +94,21 @@ class BlockProduct {
   int code_offset_;
   int row_;
   bool has_zeros_;
-  int x_offsets_[kTokenTiles];
+  int x_offsets_[kOffsets];
   uint32_t x_[kTokenTiles][kChunkSpans][4];
 };
+
+/// Calls `function.operator()<Product>()` with the BlockProduct for a weight and so many tokens.
+template <class T, class Function>
+void dispatch_product(const Layout& layout, int tokens, const Function& function) {
+  dispatch<4, 8>(layout.bits, [&](auto bits) {
+    dispatch<1, 2, 4>(layout.block_groups, [&](auto groups) {
+      dispatch<1, 2>(ceil_div(tokens, kMmaTokens), [&](auto token_tiles) {
+        function.template operator()<BlockProduct<T, decltype(bits)::value, decltype(groups)::value,
+                                                  decltype(token_tiles)::value>>();
+      });
+    });
+  });
+}
 
 }  // namespace nybble::gemm

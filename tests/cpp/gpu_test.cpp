@@ -35,14 +35,14 @@ void check_every_plan(unsigned most_n, unsigned most_k,
   }
 }
 
-TEST(Hopper, DecodePlans) {
+TEST(Gpu, PlansForFewTokens) {
   NYBBLE_REQUIRE_GPU();
   const auto tokens = [](std::mt19937& random) { return 1 + random() % 16; };
   check_every_plan(128, 8000, tokens, 8, 12);
   check_every_plan(1200, 2400, tokens, 8, 12);
 }
 
-TEST(Hopper, BatchPlans) {
+TEST(Gpu, PlansForManyTokens) {
   NYBBLE_REQUIRE_GPU();
   check_every_plan(
       300, 1600, [](std::mt19937& random) { return 17 + random() % 130; }, 0, 8);
@@ -50,7 +50,7 @@ TEST(Hopper, BatchPlans) {
       600, 300, [](std::mt19937& random) { return 17 + random() % 400; }, 3, 4);
 }
 
-TEST(Hopper, TheSizeOfTheWorkspaceChangesNoBit) {
+TEST(Gpu, TheSizeOfTheWorkspaceChangesNoBit) {
   NYBBLE_REQUIRE_GPU();
   std::mt19937 random(4);
   const RandomWeight weight({.n = 72, .k = 203}, Device::cuda(), random);
@@ -71,7 +71,7 @@ TEST(Hopper, TheSizeOfTheWorkspaceChangesNoBit) {
 }
 
 // Each call reads what the last one wrote, as x and as its bias, and overwrites what that one read.
-TEST(Hopper, OverlappedCallsGiveTheBitsOfSeparateOnes) {
+TEST(Gpu, OverlappedCallsGiveTheBitsOfSeparateOnes) {
   NYBBLE_REQUIRE_GPU();
   const Device device = Device::cuda();
   std::mt19937 random(2);

@@ -1,0 +1,153 @@
+// Weight-only GEMM for sm_80 and newer, on mma.sync and cp.async alone.
+//
+//   block   one patch after another: a run of tiles by up to 16 tokens, over all of k
+//   team    the patch over every `teams`-th chunk, in a pipeline of its own
+//   warp    up to four of the patch's tiles
+#pragma once
+
+#include "gemm/block_product.cuh"
+#include "gemm/gather.cuh"
+#include "gemm/params.h"
+#include "gemm/team_sums.cuh"
+#include "ptx/copy.cuh"
+#include "ptx/sync.cuh"
+
+namespace nybble::gemm {
+
+/// A team's threads copy its chunks of a patch, each call the next one, as one group of copies.
+class TeamCopier {
+ public:
+  __device__ TeamCopier(const Params<PortablePlan>& params, Range tiles, Range tokens, int warp)
+      : params_(params),
+        tokens_(tokens),
+        chunk_(plan_.teams.team_of(warp)),
+        first_byte_(16 * (32 * plan_.teams.place_of(warp) + threadIdx.x % 32)),
+        tiles_(tiles) {}
+
+  __device__ __forceinline__ void copy_next(ptx::SharedAddress stage) {
+    const Layout& layout = params_.problem.layout;
+    if (chunk_ < layout.chunks) {
+      copy_run(stage + plan_.codes_offset, layout.codes_at(chunk_, tiles_.first),
+               tiles_.count * layout.code_bytes());
+      copy_run(stage + plan_.params_offset, layout.params_at(chunk_, tiles_.first),
+               tiles_.count * layout.param_bytes());
+      copy_x(stage);
+      chunk_ += plan_.teams.count;
+    }
+    ptx::cp_async_commit();
+  }
+
+ private:
+  __device__ int team_bytes() const { return 16 * 32 * plan_.teams.warps; }
+
+  __device__ void copy_run(ptx::SharedAddress target, int64_t offset, int bytes) const {
+    const uint8_t* source = params_.problem.weight + offset;
+#pragma unroll 4
+    for (int byte = first_byte_; byte < bytes; byte += team_bytes())
+      ptx::cp_async_16(target + byte, source + byte);
+  }
+
+  // Sixteen threads take a token. Columns past k become zeros.
+  __device__ void copy_x(ptx::SharedAddress target) const {
+    constexpr int kChunkBytes = 2 * kChunkCols;
+    const Activations& x = params_.problem.x;
+    const int col = first_byte_ % kChunkBytes / 2;
+    const int source_col = chunk_ * kChunkCols + col;
+    const int bytes = 2 * max(0, min(8, x.k - source_col));
+#pragma unroll 1
+    for (int token = first_byte_ / kChunkBytes; token < tokens_.count;
+         token += team_bytes() / kChunkBytes) {
+      const int64_t row = tokens_.first + token;
+      const ptx::SharedAddress piece = target + plan_.slabs.offset(token, col);
+      if (params_.x_copy != XCopy::kGather) {
+        ptx::cp_async_16(piece, x.rows.at(row, bytes > 0 ? source_col : 0), bytes);
+        continue;
+      }
+#pragma unroll 1
+      for (int i = 0; i < 8; i += 2)
+        ptx::shared_at<uint32_t>(piece + 2 * i) = ColumnGather(x, source_col + i)(row);
+    }
+  }
+
+  const Params<PortablePlan>& params_;
+  const PortablePlan& plan_ = params_.plan;
+  Range tokens_;
+  int chunk_;
+  int first_byte_;
+  Range tiles_;
+};
+
+template <class Product>
+__device__ __forceinline__ void multiply_patch(const Params<PortablePlan>& params,
+                                               ptx::SharedAddress shared, Range tiles, Range tokens,
+                                               int warp) {
+  const PortablePlan& plan = params.plan;
+  const Layout& layout = params.problem.layout;
+  const int team = plan.teams.team_of(warp);
+  const Range mine = plan.teams.share(warp, tiles.count);
+  const auto stage = [&](unsigned step) {
+    return shared + (step % kPortableStages * plan.teams.count + team) * plan.team_bytes;
+  };
+  const int first_codes = plan.codes_offset + mine.first * Product::kCodeBytes;
+
+  TeamCopier copier(params, tiles, tokens, warp);
+  Product product(plan.slabs, 0, layout.has_zeros);
+  typename Product::Sums sums[kMaxWarpTiles] = {};
+  const int steps = (layout.chunks - team + plan.teams.count - 1) >> plan.teams.log2_count;
+#pragma unroll 1
+  for (int step = 1 - kPortableStages; step < steps; ++step) {
+    // Past the barrier, this step's copies have landed, and the team has left the last step's
+    // stage.
+    ptx::cp_async_wait<kPortableStages - 2>();
+    ptx::named_barrier(1 + team, 32 * plan.teams.warps);
+    copier.copy_next(stage(step + kPortableStages - 1));
+    if (step < 0) continue;
+    product.load_x(stage(step));
+#pragma unroll
+    for (int tile = 0; tile < kMaxWarpTiles; ++tile) {
+      if (tile >= mine.count) break;
+      product.accumulate(
+          sums[tile], stage(step) + first_codes + tile * Product::kCodeBytes,
+          stage(step) + plan.params_offset + (mine.first + tile) * layout.param_bytes());
+    }
+  }
+
+  __syncwarp();
+#pragma unroll
+  for (int tile = 0; tile < kMaxWarpTiles; ++tile) {
+    if (tile < mine.count)
+      TeamSums<Product>::put(stage(0) + first_codes + tile * Product::kCodeBytes, sums[tile]);
+  }
+}
+
+template <class Product>
+__global__ void __launch_bounds__(32 * kTeamedWarps, 1)
+    portable_kernel(const __grid_constant__ Params<PortablePlan> params) {
+  extern __shared__ __align__(1024) char portable_memory[];
+  const ptx::SharedAddress shared = ptx::shared_address(portable_memory);
+  const PortablePlan& plan = params.plan;
+  const int warp = ptx::warp_uniform(threadIdx.x / 32);
+  const TeamSums<Product> sums(warp);
+
+  // Blocks that run together share their weights in L2.
+  const int64_t ranges = ceil_div(params.problem.m, kTeamedTokens);
+#pragma unroll 1
+  for (int64_t patch = blockIdx.x; patch < ranges * plan.patch_rows; patch += gridDim.x) {
+    const Range tiles = plan.patch_tiles[patch / ranges];
+    const int first_token = patch % ranges * kTeamedTokens;
+    const Range tokens{first_token,
+                       min(static_cast<int>(params.problem.m) - first_token, kTeamedTokens)};
+    multiply_patch<Product>(params, shared, tiles, tokens, warp);
+    __syncthreads();
+#pragma unroll 1
+    for (int tile = sums.first_tile(); tile < tiles.count; tile += sums.kTileStep) {
+      const ptx::SharedAddress parts =
+          shared + plan.codes_offset + tile * Product::kCodeBytes + sums.offset();
+      sums.store(params.problem.epilogue, tokens, tiles.first + tile,
+                 sums.add_up(parts, plan.teams.count, plan.team_bytes));
+    }
+    __syncthreads();
+  }
+}
+
+}  // namespace nybble::gemm

@@ -1,0 +1,29 @@
+// How every GPU kernel keeps x in shared memory: in slabs of 64 columns by some tokens, with the
+// 16-byte pieces of each row permuted by the 128-byte swizzle. Tensor copies write this form, and
+// wgmma and ldmatrix read it without bank conflicts.
+#pragma once
+
+#include "formats/layout.h"
+
+namespace nybble::gemm {
+
+inline constexpr int kSlabRowBytes = 128;
+inline constexpr int kSlabCols = kSlabRowBytes / 2;
+inline constexpr int kChunkSlabs = kChunkCols / kSlabCols;
+inline constexpr int kSwizzleBytes = 8 * kSlabRowBytes;  ///< The first slab is aligned to this.
+
+struct Slabs {
+  int rows = 0;
+  int count = 0;
+
+  NYBBLE_HD constexpr int slab_bytes() const { return rows * kSlabRowBytes; }
+  NYBBLE_HD constexpr int bytes() const { return count * slab_bytes(); }
+
+  /// The offset of a token's column, counted from the first slab's first.
+  NYBBLE_HD constexpr int offset(int token, unsigned col) const {
+    const unsigned row = col / kSlabCols * rows + token;
+    return static_cast<int>(row * kSlabRowBytes + (col % kSlabCols * 2 ^ row % 8 * 16));
+  }
+};
+
+}  // namespace nybble::gemm
