@@ -56,6 +56,6 @@ if(NYBBLE_CUDA)
   target_link_libraries(nybble PRIVATE CUDA::cudart_static)
   target_compile_options(nybble_internal INTERFACE
     "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--extended-lambda;-Xptxas=-warn-spills>"
-    "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-fvisibility=hidden>"
+    "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-fvisibility=hidden;-Xfatbin=-compress-all>"
   )
 endif()

@@ -101,14 +101,14 @@ class PatchProduct {
 template <class Shape>
 __device__ __forceinline__ void consume(const BatchBlock<Shape>& block, int warp) {
   PatchProduct<Shape> product(block, warp);
-  const BatchStore<Shape> store(block, warp);
   block.for_each_patch([&](const Patch& patch) {
-    store.prefetch(patch);
+    const BatchStore<Shape> store(block, patch, warp);
+    store.prefetch();
     typename Shape::Sums sums = {};
 #pragma unroll
     for (auto& tile_sums : sums) ptx::wgmma_hold(tile_sums);
     product.accumulate(sums, block.chunks.count);
-    store.store(patch, sums);
+    store.store(sums);
   });
 }
 
@@ -120,6 +120,8 @@ __global__ void __launch_bounds__(kBatchThreads, 1)
   const int warp = ptx::warp_uniform(threadIdx.x / 32);
   init_ring(ptx::shared_address(batch_memory), params.plan.ring, 1 + x_arrivals(params),
             kBatchWarps, warp, kBatchThreads / 32);
+  init_ring(ptx::shared_address(batch_memory), params.plan.inboxes, 1, 1,
+            kBatchThreads / 32 - 1 - warp, kBatchThreads / 32);
   __syncthreads();
 
   if (warp < kBatchWarps) {

@@ -16,14 +16,6 @@ inline constexpr std::array kBatchTokenChoices{32, 64, 96, 128};
 inline constexpr int kMaxBatchTokens = kBatchTokenChoices.back();
 inline constexpr int kBatchWarps = 8;  ///< That multiply: two warpgroups.
 
-/// Without split_k, a warp passes its sums through shared memory this many tokens at a time.
-inline constexpr int kStagedTokens = 32;
-
-/// One token's fp32 sums from one warp, padded against bank conflicts.
-NYBBLE_HD constexpr int staged_token_bytes(int warp_tiles) {
-  return warp_tiles * kTileRows * 4 + 16;
-}
-
 /// The free choices in a plan. A patch is `kBatchWarps * warp_tiles` tiles by `tokens` tokens.
 struct BatchChoice {
   int tokens = 0;      ///< One of kBatchTokenChoices.
@@ -39,7 +31,7 @@ struct BatchPlan {
 
   RingLayout ring;  ///< A slot holds one chunk of a patch: two slabs of x, codes, then params.
   Slabs slabs;
-  int staging_offset = 0;  ///< With split_k, all sums are staged at once, over the ring.
+  RingLayout inboxes;  ///< With split_k, a slot for each warp. They lie over the ring.
   int shared_bytes = 0;
 
   float cost = 0;  ///< Roughly microseconds.

@@ -1,154 +1,195 @@
-// Takes a warp's sums through shared memory, which turns them so that a lane has four adjacent
-// outputs, adds those of the cluster's blocks in a fixed order, and runs the epilogue.
+// Adds a patch's sums over the cluster, in a fixed order, and runs the epilogue.
+//
+// Sums move in fragments of one tile by eight tokens, each lane holding four adjacent outputs of
+// one token. With split_k, the blocks of a cluster take the patch's groups of eight tokens in turn,
+// and each warp sends its fragments to the same warp of their owner.
 #pragma once
 
+#include "device/ring.cuh"
 #include "device/vector.cuh"
 #include "formats/decode.cuh"
 #include "gemm/batch_block.cuh"
 #include "ptx/copy.cuh"
-#include "ptx/sync.cuh"
 
 namespace nybble::gemm {
 
 template <class Shape>
 class BatchStore {
   using T = typename Shape::Number;
-  static constexpr int kTokenBytes = staged_token_bytes(Shape::kWarpTiles);
-  static constexpr int kTokenLanes = Shape::kWarpTiles * kTileRows / Epilogue::kWidth;
-  static constexpr int kTurnTokens = 32 / kTokenLanes;  // What the warp finishes at once.
-  static constexpr int kPieceTokens = kStagedTokens / Shape::kWarpTiles;
-  static constexpr int kTurns = kPieceTokens / kTurnTokens;
+  using Sums = typename Shape::Sums;
+  static constexpr int kWarpTiles = Shape::kWarpTiles;
+  static constexpr int kGroups = Shape::kTokens / kMmaTokens;
+  static constexpr int kGroupBytes = kWarpTiles * kFragmentBytes;
+
+  // Four fragments are finished together, so that the loads for all of them are in flight at once.
+  static constexpr int kPieceGroups = 4 / kWarpTiles;
+  using Piece = float4[kPieceGroups][kWarpTiles];
 
  public:
-  __device__ BatchStore(const BatchBlock<Shape>& block, int warp) : block_(block), warp_(warp) {}
+  __device__ BatchStore(const BatchBlock<Shape>& block, const Patch& patch, int warp)
+      : block_(block), patch_(patch), warp_(warp) {}
 
   /// Asks L2 for what the epilogue will read, so that it does not wait for memory.
-  __device__ void prefetch(const Patch& patch) const {
-    const Epilogue& epilogue = block_.problem.epilogue;
-    const int col = first_col(patch);
-    if (col >= epilogue.n || (epilogue.bias.data == nullptr && epilogue.residual.data == nullptr))
-      return;
+  __device__ void prefetch() const {
+    if (first_col() >= epilogue_.n || !epilogue_.has_operands()) return;
 #pragma unroll 1
-    for (int token = block_.lane; token < patch.tokens.count; token += 32) {
-      epilogue.for_each_operand(patch.tokens.first + token, col,
-                                [](const void* address) { ptx::prefetch_l2(address); });
+    for (int token = block_.lane; token < patch_.tokens.count; token += 32) {
+      epilogue_.for_each_operand(patch_.tokens.first + token, first_col(),
+                                 [](const void* address) { ptx::prefetch_l2(address); });
     }
   }
 
-  __device__ void store(const Patch& patch, const typename Shape::Sums& sums) const {
-    const int split_k = block_.plan.choice.split_k;
-    const bool split = split_k > 1;
-    const ptx::SharedAddress staging =
-        block_.shared + block_.plan.staging_offset +
-        warp_ * (split ? Shape::kTokens : kPieceTokens) * kTokenBytes;
-    if (split) {
-      ptx::named_barrier(1, 32 * kBatchWarps);  // The other warps have left the ring.
-#pragma unroll
-      for (int piece = 0; piece < kPieces; ++piece)
-        stage(staging + piece * kPieceTokens * kTokenBytes, sums, piece);
-      cuda::ptx::barrier_cluster_arrive();
-      cuda::ptx::barrier_cluster_wait();
+  __device__ __forceinline__ void store(const Sums& sums) const {
+    if (split_k_ > 1) {
+      send(sums);
+    } else if (epilogue_.plain) {
+      return store_plain(sums);
     }
-
-    // With split_k, the blocks of a cluster take turns.
 #pragma unroll 1
-    for (int piece = 0; piece * split_k * kPieceTokens < patch.tokens.count; ++piece) {
-      if (!split) {
-        __syncwarp();
-#pragma unroll
-        for (int i = 0; i < kPieces; ++i) {
-          if (i == piece) stage(staging, sums, i);
-        }
-        __syncwarp();
-      }
-      const int token =
-          (piece * kTurns * split_k + block_.rank) * kTurnTokens + block_.lane / kTokenLanes;
-      const int staged_token = split ? token : block_.lane / kTokenLanes;
-      const ptx::SharedAddress first =
-          staging + staged_token * kTokenBytes + block_.lane % kTokenLanes * 16;
-      if (block_.problem.epilogue.plain) {
-        finish_piece<true>(patch, token, first);
+    for (int group = block_.rank; group * kMmaTokens < patch_.tokens.count;
+         group += kPieceGroups * split_k_) {
+      Piece piece;
+      if (split_k_ > 1) {
+        receive(piece, group);
       } else {
-        finish_piece<false>(patch, token, first);
+        select(piece, sums, group);
       }
-    }
-
-    if (split) {  // Others may still be reading this block's sums.
-      cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
-      cuda::ptx::barrier_cluster_wait();
+      if (epilogue_.plain) {
+        finish<true>(piece, group);
+      } else {
+        finish<false>(piece, group);
+      }
     }
   }
 
  private:
-  static constexpr int kPieces = Shape::kTokens / kPieceTokens;
-
-  __device__ int first_col(const Patch& patch) const {
-    return (patch.tiles.first + warp_ * Shape::kWarpTiles) * kTileRows;
+  __device__ int first_col() const { return (patch_.tiles.first + warp_ * kWarpTiles) * kTileRows; }
+  __device__ int col(int tile) const {
+    return first_col() + tile * kTileRows + block_.lane / 8 * Epilogue::kWidth;
+  }
+  __device__ int token(int group) const {
+    return group * kMmaTokens + block_.lane % 4 * 2 + block_.lane / 4 % 2;
+  }
+  __device__ bool exists(int group, int tile) const {
+    return token(group) < patch_.tokens.count && col(tile) < epilogue_.n;
   }
 
-  __device__ __forceinline__ void stage(ptx::SharedAddress target, const typename Shape::Sums& sums,
-                                        int piece) const {
-    target +=
-        block_.lane % kPairLanes * 2 * kTokenBytes + block_.lane / kPairLanes * sizeof(float2);
+  // Lanes of adjacent pairs of rows trade one token's sums for the other's.
+  __device__ __forceinline__ float4 fragment(const Sums& sums, int group, int tile) const {
+    constexpr float kFactor = ScalingDecoder<T, Shape::kBits>::kFactor;
+    const float* four = &sums[tile][4 * group];
+    const bool second = block_.lane / 4 % 2 == 1;
+    const float even = __shfl_xor_sync(~0U, second ? four[0] : four[1], 4);
+    const float odd = __shfl_xor_sync(~0U, second ? four[2] : four[3], 4);
+    const float4 sum =
+        second ? float4{even, odd, four[1], four[3]} : float4{four[0], four[2], even, odd};
+    return {sum.x * kFactor, sum.y * kFactor, sum.z * kFactor, sum.w * kFactor};
+  }
+
+  // The common case, in straight-line code.
+  __device__ __forceinline__ void store_plain(const Sums& sums) const {
+    Epilogue::Operands operands[kWarpTiles];
 #pragma unroll
-    for (int tile = 0; tile < Shape::kWarpTiles; ++tile) {
+    for (int tile = 0; tile < kWarpTiles; ++tile) {
+      if (col(tile) < epilogue_.n) operands[tile] = epilogue_.load<true>(0, col(tile));
+    }
+    uint16_t* row = epilogue_.out.at(patch_.tokens.first + token(0), 0);
 #pragma unroll
-      for (int token = 0; token < kPieceTokens; token += 8) {
-        const float* four = &sums[tile][(piece * kPieceTokens + token) / 2];
-        const ptx::SharedAddress address =
-            target + token * kTokenBytes + tile * kTileRows * sizeof(float);
-        ptx::shared_at<float2>(address) = {four[0], four[2]};
-        ptx::shared_at<float2>(address + kTokenBytes) = {four[1], four[3]};
+    for (int group = 0; group < kGroups; ++group, row += kMmaTokens * epilogue_.out.stride) {
+#pragma unroll
+      for (int tile = 0; tile < kWarpTiles; ++tile) {
+        const float4 sum = fragment(sums, group, tile);
+        const uint64_t results =
+            Epilogue::plain_results<T>({sum.x, sum.y, sum.z, sum.w}, operands[tile]);
+        if (exists(group, tile)) *reinterpret_cast<uint64_t*>(row + col(tile)) = results;
       }
     }
   }
 
-  // All of a piece's loads are in flight before the first result is needed.
-  template <bool kPlain>
-  __device__ __forceinline__ void finish_piece(const Patch& patch, int first_token,
-                                               ptx::SharedAddress first) const {
-    const Epilogue& epilogue = block_.problem.epilogue;
-    const int split_k = block_.plan.choice.split_k;
-    const int step = split_k * kTurnTokens;
-    const int col = first_col(patch) + block_.lane % kTokenLanes * Epilogue::kWidth;
-    const int tokens = col < epilogue.n ? patch.tokens.count - first_token : 0;
-    const int64_t row = patch.tokens.first + first_token;
-
-    Epilogue::Operands operands[kTurns];
-    float4 totals[kTurns] = {};
+  // Registers cannot be indexed, so each piece is tested for in turn.
+  __device__ __forceinline__ void select(Piece& piece, const Sums& sums, int first_group) const {
 #pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) {
-      if (turn * step < tokens) operands[turn] = epilogue.load<kPlain>(row + turn * step, col);
+    for (int first = 0; first < kGroups; first += kPieceGroups) {
+      if (first != first_group) continue;
+      for_each_fragment([&](int i, int tile) { piece[i][tile] = fragment(sums, first + i, tile); });
     }
-    if (split_k == 1) {
+  }
+
+  __device__ RingSlot inbox() const { return ring_slot(block_.shared, block_.plan.inboxes, warp_); }
+
+  // An inbox holds [turn][sender] groups.
+  __device__ __forceinline__ void send(const Sums& sums) const {
+    const int groups = ceil_div(patch_.tokens.count, kMmaTokens);
+    if (ptx::elect_one()) {
+      ptx::mbarrier_expect(inbox().full(), (groups - block_.rank + split_k_ - 1) / split_k_ *
+                                               split_k_ * kGroupBytes);
+    }
+    __syncwarp();
+    // The inboxes lie over the ring, which every warp of the cluster must have left.
+    cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
+    cuda::ptx::barrier_cluster_wait();
+
+    ptx::SharedAddress target = inbox().data + block_.rank * kGroupBytes + 16 * block_.lane;
+    int owner = 0;
 #pragma unroll
-      for (int turn = 0; turn < kTurns; ++turn)
-        totals[turn] = ptx::shared_at<float4>(first + turn * kTurnTokens * kTokenBytes);
-    } else {
+    for (int group = 0; group < kGroups; ++group) {
+#pragma unroll
+      for (int tile = 0; tile < kWarpTiles; ++tile) {
+        const float4 sum = fragment(sums, group, tile);
+        if (group < groups)
+          ptx::send_to_block(owner, target + tile * kFragmentBytes, sum, inbox().full());
+      }
+      if (++owner == split_k_) {
+        owner = 0;
+        target += split_k_ * kGroupBytes;
+      }
+    }
+    ptx::mbarrier_wait(inbox().full(), 0);
+  }
+
+  __device__ __forceinline__ void receive(Piece& piece, int first_group) const {
+    const ptx::SharedAddress first =
+        inbox().data + (first_group - block_.rank) * kGroupBytes + 16 * block_.lane;
+    for_each_fragment([&](int i, int tile) { piece[i][tile] = {}; });
 #pragma unroll 2
-      for (int rank = 0; rank < split_k; ++rank) {
-        float4 parts[kTurns] = {};
-#pragma unroll
-        for (int turn = 0; turn < kTurns; ++turn) {
-          if (turn * step < tokens)
-            parts[turn] = ptx::load_from_block(rank, first + turn * step * kTokenBytes);
-        }
-#pragma unroll
-        for (int turn = 0; turn < kTurns; ++turn) totals[turn] = add(totals[turn], parts[turn]);
-      }
+    for (int sender = 0; sender < split_k_; ++sender) {
+      for_each_fragment([&](int i, int tile) {
+        // Groups that do not exist read the first one again.
+        const int turn = (first_group + i * split_k_) * kMmaTokens < patch_.tokens.count ? i : 0;
+        const int offset = (turn * split_k_ + sender) * kGroupBytes + tile * kFragmentBytes;
+        piece[i][tile] = add(piece[i][tile], ptx::shared_at<float4>(first + offset));
+      });
     }
-#pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) {
-      constexpr float kFactor = ScalingDecoder<T, Shape::kBits>::kFactor;
-      const float4 sum = totals[turn];
-      if (turn * step >= tokens) continue;
-      epilogue.store<T, kPlain>(
-          row + turn * step, col,
-          {sum.x * kFactor, sum.y * kFactor, sum.z * kFactor, sum.w * kFactor}, operands[turn]);
+  }
+
+  template <bool kPlain>
+  __device__ __forceinline__ void finish(const Piece& piece, int first_group) const {
+    const auto group = [&](int i) { return first_group + i * split_k_; };
+    const auto row = [&](int i) { return patch_.tokens.first + token(group(i)); };
+    Epilogue::Operands operands[kPieceGroups][kWarpTiles];
+    if (epilogue_.has_operands()) {
+      for_each_fragment([&](int i, int tile) {
+        if (exists(group(i), tile)) operands[i][tile] = epilogue_.load<kPlain>(row(i), col(tile));
+      });
     }
+    for_each_fragment([&](int i, int tile) {
+      const float4 sum = piece[i][tile];
+      if (!exists(group(i), tile)) return;
+      epilogue_.store<T, kPlain>(row(i), col(tile), {sum.x, sum.y, sum.z, sum.w},
+                                 operands[i][tile]);
+    });
+  }
+
+  template <class Function>
+  __device__ __forceinline__ static void for_each_fragment(const Function& function) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) function(i / kWarpTiles, i % kWarpTiles);
   }
 
   const BatchBlock<Shape>& block_;
+  const Epilogue& epilogue_ = block_.problem.epilogue;
+  const int split_k_ = block_.plan.choice.split_k;
+  Patch patch_;
   int warp_;
 };
 

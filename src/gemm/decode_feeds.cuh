@@ -61,7 +61,7 @@ __device__ __forceinline__ void feed_x(const DecodeBlock& block) {
 /// Brings what the epilogue will read into L1. From L2, it would wait behind the weights.
 __device__ __forceinline__ void warm_epilogue(const DecodeBlock& block) {
   const Epilogue& epilogue = block.problem.epilogue;
-  if (epilogue.bias.data == nullptr && epilogue.residual.data == nullptr) return;
+  if (!epilogue.has_operands()) return;
   const int col = (block.tiles.first + block.lane) * kTileRows;
   const bool per_token = epilogue.residual.data != nullptr || epilogue.bias.stride != 0;
   cudaGridDependencySynchronize();

@@ -7,10 +7,7 @@ namespace nybble::gemm {
 namespace {
 
 // Measured on an H100. docs/architecture.md says how they shape the kernel.
-constexpr float kMemoryBytesPerUs = 3.2e6F;
-constexpr float kL2BytesPerUs = 4.3e6F;  // To all SMs together, weights and x alike.
-constexpr float kSmBytesPerUs = 26e3F;   // To one SM, while all others load too.
-constexpr float kClocksPerUs = 1980;
+constexpr float kXBytesPerUs = 26e3F;     // To one SM, while all the others load x too.
 constexpr int kInFlightBytes = 24 << 10;  // An SM's share of what keeps the memory busy.
 
 // Up to this size a block's time is latency, to which every request in the memory's queues adds.
@@ -25,12 +22,10 @@ struct Block {
   int chunks;
   int64_t weight_bytes;
   int64_t x_bytes;
-
-  float x_us() const { return static_cast<float>(x_bytes) / kSmBytesPerUs; }
 };
 
-bool lay_out_shared_memory(DecodePlan& plan, const Block& block, const Layout& layout, int x_rounds,
-                           int budget) {
+bool lay_out_shared_memory(DecodePlan& plan, const Block& block, const Layout& layout, int budget) {
+  const int x_rounds = plan.tokens > 2 ? 2 : 3;
   const int split_k = plan.choice.split_k;
   const int teams = plan.teams.count;
   const int x_chunks = std::min(teams, kMaxXChunks);
@@ -53,46 +48,37 @@ bool lay_out_shared_memory(DecodePlan& plan, const Block& block, const Layout& l
   return true;
 }
 
-// A block starts just as the kernel beside it loads its x. A short run holds back meanwhile, and
-// then keeps no more in flight than the memory needs. A long run fills its ring at once.
+// Whatever else an SM reads waits behind the weights in flight, so a block that is still waiting
+// for the previous kernel asks for no more than the memory needs. It starts just as that kernel
+// loads its x, and a short run holds back for that too.
 void schedule_first_fill(DecodePlan& plan, const Block& block) {
   plan.feeders = std::min(plan.teams.count, 2);
-  plan.slots_in_flight = plan.weights.slots;
-  if (block.weight_bytes > kShortRunBytes) return;
   const int turn_bytes = plan.feeders * plan.weights.slot_bytes;
   plan.slots_in_flight = plan.feeders * std::max(1, (kInFlightBytes + turn_bytes / 2) / turn_bytes);
-  if (block.weight_bytes > 2 * kInFlightBytes && plan.tokens > 2) {
-    plan.delay_clocks = static_cast<int>(std::min(block.x_us(), 2.3F) * kClocksPerUs);
+  if (block.weight_bytes > 2 * kInFlightBytes && block.weight_bytes <= kShortRunBytes &&
+      plan.tokens > 2) {
+    const float x_us = static_cast<float>(block.x_bytes) / kXBytesPerUs;
+    plan.delay_clocks = static_cast<int>(std::min(x_us, 2.0F) * kClocksPerUs);
   }
 }
 
-// A kernel takes as long as its bytes stream, or as one block's chain of steps, and a little more
-// where those fail to overlap. The terms' weights are fitted to timings.
+// A kernel takes as long as its bytes stream or its blocks multiply, and longer where the two fail
+// to overlap: most of all when each team has few slots. The terms' weights are fitted to timings.
 float estimate_cost(const DecodePlan& plan, const Block& block, const Layout& layout,
                     const GpuInfo& gpu) {
-  const int split_k = plan.choice.split_k;
   const auto real = [](auto value) { return static_cast<float>(value); };
-  const int blocks = std::min(plan.clusters, layout.tiles) * split_k;
-  const float waves = real(ceil_div(blocks, gpu.sms));
+  const int split_k = plan.choice.split_k;
+  const float waves = real(ceil_div(std::min(plan.clusters, layout.tiles) * split_k, gpu.sms));
   // Only pairs of blocks are sure to get SMs of their own. Larger clusters often double up.
-  const float crowding = split_k > 2 ? 2.3F : 1;
-
-  const float weight_bytes = real(layout.codes_at(layout.chunks, 0));
-  const float stream = std::max(weight_bytes / kMemoryBytesPerUs,
-                                (weight_bytes + real(blocks * block.x_bytes)) / kL2BytesPerUs);
-
-  const float multiply = real(ceil_div(block.chunks, plan.teams.count)) *
-                         real(plan.teams.step_clocks(block.tiles, plan.tokens)) / kClocksPerUs;
-  const float chain = waves * (crowding * multiply + block.x_us());
-  const float cost =
-      std::max(crowding * stream, 1.3F + chain) + 0.6F * chain + (split_k > 1 ? 0.2F : 0);
-  if (plan.weights.slots >= block.chunks) return cost;
-
-  // Weights that the ring cannot hold arrive late, and more so the smaller the ring is.
-  const float late_bytes = real(block.chunks - plan.weights.slots) * real(plan.weights.slot_bytes);
-  const float ring_share =
-      2 * real(plan.weights.slots * plan.weights.slot_bytes) / real(gpu.shared_bytes_per_sm);
-  return cost + 2 * std::min(1.0F, late_bytes / 65536) + 6 * (1 - ring_share);
+  const float crowding = split_k > 2 ? 2 : 1;
+  const float steps = crowding * waves * real(ceil_div(block.chunks, plan.teams.count));
+  const float multiply =
+      steps * real(plan.teams.step_clocks(block.tiles, plan.tokens)) / kClocksPerUs;
+  const float stream = real(layout.codes_at(layout.chunks, 0)) / kMemoryBytesPerUs;
+  const float stalls = plan.weights.slots < block.chunks
+                           ? 2.4F * real(plan.teams.count) / real(plan.weights.slots)
+                           : 0;
+  return std::max(stream, 1.3F + multiply) + 0.55F * multiply + stalls + (split_k > 1 ? 0.2F : 0);
 }
 
 }  // namespace
@@ -122,10 +108,7 @@ std::optional<DecodePlan> make_decode_plan(DecodeChoice choice, const Layout& la
   const Block block{tiles, chunks, int64_t{tiles} * chunks * layout.code_bytes(),
                     int64_t{plan.tokens} * chunks * kChunkBytes};
   const int budget = gpu.shared_bytes_per_sm / 2 - kReservedSharedBytes;
-  if (!lay_out_shared_memory(plan, block, layout, 3, budget) &&
-      !lay_out_shared_memory(plan, block, layout, 2, budget)) {
-    return std::nullopt;
-  }
+  if (!lay_out_shared_memory(plan, block, layout, budget)) return std::nullopt;
   schedule_first_fill(plan, block);
   plan.cost = estimate_cost(plan, block, layout, gpu);
   return plan;

@@ -63,12 +63,23 @@ struct Epilogue {
   int n = 0;
   bool vectors =
       false;           ///< Whether n, the strides and the addresses suit accesses of kWidth values.
-  bool plain = false;  ///< `vectors`, with nothing but perhaps a bias.
+  bool plain = false;  ///< `vectors`, with nothing but perhaps one row of bias.
   bool final_relu = false;
   Activation activation = Activation::kIdentity;
   Gate gate = Gate::kNone;
   ResidualOp residual_op = ResidualOp::kAdd;
   float clamp = 0;
+
+  NYBBLE_HD bool has_operands() const { return bias.data != nullptr || residual.data != nullptr; }
+
+#ifdef __CUDACC__
+  /// What `store` writes if the epilogue is `plain`.
+  template <class T>
+  __device__ static uint64_t plain_results(const float (&sums)[kWidth], Operands operands) {
+    const auto value = [&](int i) { return sums[i] + field<T>(operands.bias, i); };
+    return T::pair(value(0), value(1)) | uint64_t{T::pair(value(2), value(3))} << 32;
+  }
+#endif
 
   /// Reads what one token's sums from `col` need. `col` is a multiple of kWidth, below n.
   /// `kPlain` promises `plain`, and leaves out the code for anything else.

@@ -53,19 +53,28 @@ class TeamCopier {
     const Activations& x = params_.problem.x;
     const int col = first_byte_ % kChunkBytes / 2;
     const int source_col = chunk_ * kChunkCols + col;
-    const int bytes = 2 * max(0, min(8, x.k - source_col));
+    const int first = first_byte_ / kChunkBytes;
+    const int step = team_bytes() / kChunkBytes;
+    if (params_.x_copy == XCopy::kGather) {
 #pragma unroll 1
-    for (int token = first_byte_ / kChunkBytes; token < tokens_.count;
-         token += team_bytes() / kChunkBytes) {
-      const int64_t row = tokens_.first + token;
-      const ptx::SharedAddress piece = target + plan_.slabs.offset(token, col);
-      if (params_.x_copy != XCopy::kGather) {
-        ptx::cp_async_16(piece, x.rows.at(row, bytes > 0 ? source_col : 0), bytes);
-        continue;
+      for (int i = 0; i < 8; i += 2) {
+        const ColumnGather gather(x, source_col + i);
+#pragma unroll 1
+        for (int token = first; token < tokens_.count; token += step) {
+          ptx::shared_at<uint32_t>(target + plan_.slabs.offset(token, col + i)) =
+              gather(tokens_.first + token);
+        }
       }
-#pragma unroll 1
-      for (int i = 0; i < 8; i += 2)
-        ptx::shared_at<uint32_t>(piece + 2 * i) = ColumnGather(x, source_col + i)(row);
+      return;
+    }
+    const int bytes = 2 * max(0, min(8, x.k - source_col));
+    const uint16_t* source = x.rows.at(tokens_.first + first, bytes > 0 ? source_col : 0);
+#pragma unroll
+    for (int i = 0; i < kTeamedTokens / 2; ++i, source += step * x.rows.stride) {
+      const int token = first + i * step;
+      if (i % 2 == 0 && i * step >= tokens_.count) break;
+      if (token < tokens_.count)
+        ptx::cp_async_16(target + plan_.slabs.offset(token, col), source, bytes);
     }
   }
 

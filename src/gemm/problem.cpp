@@ -77,8 +77,8 @@ Epilogue make_epilogue(int64_t m, const Weight& weight, const TensorView& out,
                      suits_vectors(epilogue.out, kWidth / divisor) &&
                      suits_vectors(epilogue.residual, kWidth / divisor);
   epilogue.plain = epilogue.vectors && options.activation == Activation::kIdentity &&
-                   divisor == 1 && !options.residual && !options.final_relu &&
-                   std::isinf(options.clamp);
+                   divisor == 1 && epilogue.bias.stride == 0 && !options.residual &&
+                   !options.final_relu && std::isinf(options.clamp);
   return epilogue;
 }
 

@@ -9,6 +9,10 @@
 
 namespace nybble::gemm {
 
+/// Tensor cores take tokens eight at a time. A fragment is a tile's fp32 sums for that many.
+inline constexpr int kMmaTokens = 8;
+inline constexpr int kFragmentBytes = kTileRows * kMmaTokens * 4;
+
 /// x as kernels see it: in the packed weight's order of columns, and followed by zeros.
 struct Activations {
   Rows rows;

@@ -4,17 +4,14 @@
 
 #include <bit>
 
+#include "gemm/problem.h"
 #include "gemm/x_slabs.h"
 
 namespace nybble::gemm {
 
 inline constexpr int kTeamedWarps = 8;
 inline constexpr int kMaxWarpTiles = 4;
-inline constexpr int kMmaTokens = 8;
 inline constexpr int kTeamedTokens = 2 * kMmaTokens;  ///< At most, in a block.
-
-/// One tile by eight tokens of fp32 sums.
-inline constexpr int kFragmentBytes = kTileRows * kMmaTokens * 4;
 
 /// The rows of a slab. With two tiles of tokens there are always 16, which saves registers.
 NYBBLE_HD constexpr int slab_rows(int tokens) {

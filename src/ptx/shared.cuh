@@ -30,18 +30,6 @@ __device__ __forceinline__ Value& shared_at(SharedAddress address) {
   return *static_cast<Value*>(__cvta_shared_to_generic(address));
 }
 
-/// Reads 16 bytes at the same address in block `rank` of the cluster.
-__device__ __forceinline__ float4 load_from_block(int rank, SharedAddress address) {
-  float4 value;
-  asm volatile(
-      "{ .reg .b32 source; mapa.shared::cluster.u32 source, %4, %5;\n"
-      "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [source]; }"
-      : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
-      : "r"(address), "r"(rank)
-      : "memory");
-  return value;
-}
-
 /// Loads four 8 x 8 matrices of 16-bit values. Lane `8 * i + r` gives row `r` of matrix `i`.
 __device__ __forceinline__ void ldmatrix_x4(uint32_t (&matrices)[4], SharedAddress row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -13,6 +13,10 @@ inline constexpr bool kBuiltWithCuda = NYBBLE_WITH_CUDA;
 /// The driver keeps this much shared memory for every resident block.
 inline constexpr int kReservedSharedBytes = 1024;
 
+// Measured on an H100, for planners' estimates.
+inline constexpr float kMemoryBytesPerUs = 3.2e6F;
+inline constexpr float kClocksPerUs = 1980;
+
 inline constexpr int kMaxCluster = 8;
 
 struct GpuInfo {
