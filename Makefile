@@ -6,14 +6,14 @@ export PATH := $(BIN):$(PATH)
 SOURCES := CMakeLists.txt $(shell find include src python -type f -not -name '*.pyc')
 CXX_FILES = $(shell git ls-files '*.h' '*.cpp' '*.cuh' '*.cu')
 
-.PHONY: all demo test test-programs lint format clean
+.PHONY: all demo test test-programs test-install lint format clean
 
 all: build/installed
 
 demo: all
 	$(BIN)/nybble generate $(DEMO_MODEL) --quantize w4a16 --prompt "Why is the sky blue?"
 
-test: test-programs .venv/group-test
+test: test-programs test-install .venv/group-test
 	build/tests/cpp/nybble_tests --gtest_brief=1
 	NYBBLE_BACKEND=portable build/tests/cpp/nybble_tests --gtest_brief=1 --gtest_filter='*/gpu:Gpu.*'
 	NYBBLE_BACKEND=portable $(BIN)/pytest --quiet -m gpu
@@ -24,7 +24,9 @@ lint: test-programs .venv/group-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	git ls-files '*.cpp' | xargs -P "$$(nproc)" -n 1 clang-tidy --quiet -p build
+	sed -n 's/.*"file": "\(.*\.cpp\)".*/\1/p' build/compile_commands.json | grep -v /_deps/ | \
+	  xargs -d '\n' -P "$$(nproc)" -n 1 clang-tidy --quiet -p build
+	clang-tidy --quiet examples/linear/main.cpp -- -std=c++20 -Iinclude
 
 format: .venv/group-lint
 	clang-format -i $(CXX_FILES)
@@ -50,3 +52,13 @@ build/installed: .venv/group-build $(SOURCES)
 test-programs: build/installed
 	$(BIN)/cmake -S . -B build -DNYBBLE_BUILD_TESTS=ON -DNYBBLE_BUILD_BENCHMARKS=ON --log-level=WARNING
 	$(BIN)/cmake --build build --target all nybble_tests
+
+# Builds the core without nvcc, installs it, and runs the example against that.
+test-install: .venv/group-build
+	$(BIN)/cmake -S . -B build/cpu -G Ninja -DNYBBLE_CUDA=OFF --log-level=WARNING
+	$(BIN)/cmake --build build/cpu
+	$(BIN)/cmake --install build/cpu --prefix build/prefix >/dev/null
+	$(BIN)/cmake -S examples/linear -B build/example -G Ninja --log-level=WARNING \
+	  -DCMAKE_PREFIX_PATH="$(CURDIR)/build/prefix"
+	$(BIN)/cmake --build build/example
+	test "$$(build/example/linear | xargs)" = "0 128 256 512"

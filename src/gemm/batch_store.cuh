@@ -21,9 +21,12 @@ class BatchStore {
   static constexpr int kGroups = Shape::kTokens / kMmaTokens;
   static constexpr int kGroupBytes = kWarpTiles * kFragmentBytes;
 
-  // Four fragments are finished together, so that the loads for all of them are in flight at once.
-  static constexpr int kPieceGroups = 4 / kWarpTiles;
+  // A few fragments are finished together, so that their instructions overlap.
+  static constexpr int kPieceFragments = 4;
+  static constexpr int kPieceGroups = kPieceFragments / kWarpTiles;
   using Piece = float4[kPieceGroups][kWarpTiles];
+  using Places = Epilogue::Place[kPieceFragments];
+  using Operands = Epilogue::Operands[kPieceFragments];
 
  public:
   __device__ BatchStore(const BatchBlock<Shape>& block, const Patch& patch, int warp)
@@ -45,20 +48,23 @@ class BatchStore {
     } else if (epilogue_.plain) {
       return store_plain(sums);
     }
+
+    // Each piece's operands are on their way while the piece before it is finished.
+    Operands next;
+    load(next, block_.rank);
 #pragma unroll 1
     for (int group = block_.rank; group * kMmaTokens < patch_.tokens.count;
          group += kPieceGroups * split_k_) {
+      Operands operands;
+      for (int i = 0; i < kPieceFragments; ++i) operands[i] = next[i];
+      load(next, group + kPieceGroups * split_k_);
       Piece piece;
       if (split_k_ > 1) {
         receive(piece, group);
       } else {
         select(piece, sums, group);
       }
-      if (epilogue_.plain) {
-        finish<true>(piece, group);
-      } else {
-        finish<false>(piece, group);
-      }
+      finish(piece, operands, group);
     }
   }
 
@@ -88,10 +94,10 @@ class BatchStore {
 
   // The common case, in straight-line code.
   __device__ __forceinline__ void store_plain(const Sums& sums) const {
-    Epilogue::Operands operands[kWarpTiles];
+    uint64_t biases[kWarpTiles] = {};
 #pragma unroll
     for (int tile = 0; tile < kWarpTiles; ++tile) {
-      if (col(tile) < epilogue_.n) operands[tile] = epilogue_.load<true>(0, col(tile));
+      if (col(tile) < epilogue_.n) biases[tile] = epilogue_.plain_bias(col(tile));
     }
     uint16_t* row = epilogue_.out.at(patch_.tokens.first + token(0), 0);
 #pragma unroll
@@ -100,7 +106,7 @@ class BatchStore {
       for (int tile = 0; tile < kWarpTiles; ++tile) {
         const float4 sum = fragment(sums, group, tile);
         const uint64_t results =
-            Epilogue::plain_results<T>({sum.x, sum.y, sum.z, sum.w}, operands[tile]);
+            Epilogue::plain_results<T>({sum.x, sum.y, sum.z, sum.w}, biases[tile]);
         if (exists(group, tile)) *reinterpret_cast<uint64_t*>(row + col(tile)) = results;
       }
     }
@@ -162,28 +168,40 @@ class BatchStore {
     }
   }
 
-  template <bool kPlain>
-  __device__ __forceinline__ void finish(const Piece& piece, int first_group) const {
-    const auto group = [&](int i) { return first_group + i * split_k_; };
-    const auto row = [&](int i) { return patch_.tokens.first + token(group(i)); };
-    Epilogue::Operands operands[kPieceGroups][kWarpTiles];
-    if (epilogue_.has_operands()) {
-      for_each_fragment([&](int i, int tile) {
-        if (exists(group(i), tile)) operands[i][tile] = epilogue_.load<kPlain>(row(i), col(tile));
-      });
-    }
+  __device__ __forceinline__ void locate(Places& places, int first_group) const {
     for_each_fragment([&](int i, int tile) {
-      const float4 sum = piece[i][tile];
-      if (!exists(group(i), tile)) return;
-      epilogue_.store<T, kPlain>(row(i), col(tile), {sum.x, sum.y, sum.z, sum.w},
-                                 operands[i][tile]);
+      const int group = first_group + i * split_k_;
+      const bool real = exists(group, tile);
+      places[i * kWarpTiles + tile] = {patch_.tokens.first + (real ? token(group) : 0),
+                                       real ? col(tile) : 0, real};
     });
+  }
+
+  __device__ __forceinline__ void load(Operands& operands, int first_group) const {
+    if (!epilogue_.has_operands()) return;
+    Places places;
+    locate(places, first_group);
+    epilogue_.vectors ? epilogue_.load<true>(operands, places)
+                      : epilogue_.load<false>(operands, places);
+  }
+
+  __device__ __forceinline__ void finish(const Piece& piece, const Operands& operands,
+                                         int first_group) const {
+    float values[kPieceFragments][Epilogue::kWidth];
+    for_each_fragment([&](int i, int tile) {
+      *reinterpret_cast<float4*>(values[i * kWarpTiles + tile]) = piece[i][tile];
+    });
+    epilogue_.compute<T>(values, operands);
+    Places places;
+    locate(places, first_group);
+    epilogue_.vectors ? epilogue_.store<T, true>(values, places)
+                      : epilogue_.store<T, false>(values, places);
   }
 
   template <class Function>
   __device__ __forceinline__ static void for_each_fragment(const Function& function) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) function(i / kWarpTiles, i % kWarpTiles);
+    for (int i = 0; i < kPieceFragments; ++i) function(i / kWarpTiles, i % kWarpTiles);
   }
 
   const BatchBlock<Shape>& block_;

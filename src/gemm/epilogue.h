@@ -4,40 +4,11 @@
 #include <cmath>
 #include <cstdint>
 
+#include "gemm/activation.h"
 #include "nybble/linear.h"
 #include "runtime/host_device.h"
 
 namespace nybble::gemm {
-
-NYBBLE_HD float times_sigmoid(float x, float argument) {
-#ifdef __CUDA_ARCH__
-  return __fdividef(x, 1 + __expf(-argument));
-#else
-  return x / (1 + std::exp(-argument));
-#endif
-}
-
-/// Unlike `fmaxf`, this keeps NaN.
-NYBBLE_HD float relu(float x) { return x < 0 ? 0 : x; }
-
-/// Applies an activation to every `kStep`-th value.
-template <int kStep, int kCount>
-NYBBLE_HD void activate(Activation activation, float (&values)[kCount]) {
-  const auto each = [&](const auto& function) {
-    for (int i = 0; i < kCount; i += kStep) values[i] = function(values[i]);
-  };
-  switch (activation) {
-    case Activation::kIdentity: return;
-    case Activation::kRelu: return each([](float x) { return relu(x); });
-    case Activation::kSilu: return each([](float x) { return times_sigmoid(x, x); });
-    case Activation::kGelu:
-      return each([](float x) { return 0.5F * x * (1 + erff(x * 0.70710678F)); });
-    case Activation::kGeluTanh:
-      // (1 + tanh(y)) / 2 is the sigmoid of 2y.
-      return each(
-          [](float x) { return times_sigmoid(x, x * (1.59576912F + 0.07135482F * x * x)); });
-  }
-}
 
 /// A matrix of 16-bit values with contiguous rows.
 struct Rows {
@@ -50,6 +21,14 @@ struct Rows {
 struct Epilogue {
   /// Sums are finished this many at a time.
   static constexpr int kWidth = 4;
+
+  /// Where kWidth sums belong. `col` is a multiple of kWidth.
+  struct Place {
+    int token = 0;
+    int col = 0;
+    bool exists =
+        true;  ///< If not, the rest names a place that does, so that loads need no branch.
+  };
 
   /// The values that go with kWidth sums, 16 bits each.
   struct Operands {
@@ -73,64 +52,122 @@ struct Epilogue {
   NYBBLE_HD bool has_operands() const { return bias.data != nullptr || residual.data != nullptr; }
 
 #ifdef __CUDACC__
-  /// What `store` writes if the epilogue is `plain`.
+  // A `plain` epilogue takes just these two steps.
+  __device__ uint64_t plain_bias(int col) const {
+    return bias.data != nullptr ? read<kWidth, true>(bias.data + col, kWidth) : 0;
+  }
+
   template <class T>
-  __device__ static uint64_t plain_results(const float (&sums)[kWidth], Operands operands) {
-    const auto value = [&](int i) { return sums[i] + field<T>(operands.bias, i); };
+  __device__ static uint64_t plain_results(const float (&sums)[kWidth], uint64_t biases) {
+    const auto value = [&](int i) { return sums[i] + field<T>(biases, i); };
     return T::pair(value(0), value(1)) | uint64_t{T::pair(value(2), value(3))} << 32;
   }
 #endif
 
-  /// Reads what one token's sums from `col` need. `col` is a multiple of kWidth, below n.
-  /// `kPlain` promises `plain`, and leaves out the code for anything else.
-  template <bool kPlain>
-  NYBBLE_HD Operands load(int64_t token, int col) const {
-    Operands operands;
-    if (bias.data != nullptr) {
-      if (kPlain || gate != Gate::kHalves) {
-        operands.bias = read<kWidth, kPlain>(bias.at(token, col), n - col);
-      } else {
-        const uint64_t gates = read<2, false>(bias.at(token, col / 2), (n - col) / 2);
-        const uint64_t ups = read<2, false>(bias.at(token, (n + col) / 2), (n - col) / 2);
-        operands.bias =
-            (gates & 0xffff) | (ups & 0xffff) << 16 | gates >> 16 << 32 | ups >> 16 << 48;
+  // The steps below take several sets of sums at once. That spares tests of the options, and lets
+  // the loads and arithmetic of the sets overlap. `kVectors` promises `vectors`.
+
+  template <bool kVectors, int kSets>
+  NYBBLE_HD void load(Operands (&operands)[kSets], const Place (&places)[kSets]) const {
+    const auto each = [&](const auto& function) {
+      NYBBLE_UNROLL
+      for (int set = 0; set < kSets; ++set)
+        function(operands[set], places[set].token, places[set].col);
+    };
+    if (bias.data != nullptr && gate != Gate::kHalves) {
+      each([&](Operands& to, int64_t token, int col) {
+        to.bias = read<kWidth, kVectors>(bias.at(token, col), n - col);
+      });
+    } else if (bias.data != nullptr) {
+      each([&](Operands& to, int64_t token, int col) {
+        const uint64_t gates = read<2, kVectors>(bias.at(token, col / 2), (n - col) / 2);
+        const uint64_t ups = read<2, kVectors>(bias.at(token, (n + col) / 2), (n - col) / 2);
+        to.bias = (gates & 0xffff) | (ups & 0xffff) << 16 | gates >> 16 << 32 | ups >> 16 << 48;
+      });
+    }
+    if (residual.data != nullptr && gate == Gate::kNone) {
+      each([&](Operands& to, int64_t token, int col) {
+        to.residual = read<kWidth, kVectors>(residual.at(token, col), n - col);
+      });
+    } else if (residual.data != nullptr) {
+      each([&](Operands& to, int64_t token, int col) {
+        to.residual = read<2, kVectors>(residual.at(token, col / 2), (n - col) / 2);
+      });
+    }
+  }
+
+  /// Turns sums into results. A gate leaves two of each four.
+  template <class T, int kSets>
+  NYBBLE_HD void compute(float (&values)[kSets][kWidth], const Operands (&operands)[kSets]) const {
+    const auto each = [&](int first, int step, const auto& function) {
+      NYBBLE_UNROLL
+      for (int set = 0; set < kSets; ++set) {
+        NYBBLE_UNROLL
+        for (int i = first; i < kWidth; i += step)
+          values[set][i] = function(values[set][i], set, i);
       }
+    };
+    if (bias.data != nullptr)
+      each(0, 1, [&](float x, int set, int i) { return x + field<T>(operands[set].bias, i); });
+    with_activation(activation, [&](const auto& function) {
+      const auto apply = [&](float x, int /*set*/, int /*i*/) { return function(x); };
+      each(0, 2, apply);
+      if (gate == Gate::kNone) each(1, 2, apply);
+    });
+    if (gate != Gate::kNone) {
+      each(0, 1, [&](float x, int set, int i) {
+        return i < 2 ? values[set][2 * i % kWidth] * values[set][(2 * i + 1) % kWidth] : x;
+      });
     }
-    if (!kPlain && residual.data != nullptr) {
-      operands.residual = gate == Gate::kNone
-                              ? read<kWidth, false>(residual.at(token, col), n - col)
-                              : read<2, false>(residual.at(token, col / 2), (n - col) / 2);
+    if (residual_op == ResidualOp::kMultiply) {
+      each(0, 1, [&](float x, int set, int i) { return x * field<T>(operands[set].residual, i); });
+    } else if (residual.data != nullptr) {
+      each(0, 1, [&](float x, int set, int i) { return x + field<T>(operands[set].residual, i); });
     }
-    return operands;
+    if (final_relu) each(0, 1, [](float x, int /*set*/, int /*i*/) { return relu(x); });
+    if (clamp < INFINITY) {
+      each(0, 1, [&](float x, int /*set*/, int /*i*/) {
+        return fabsf(x) > clamp ? copysignf(clamp, x) : x;
+      });
+    }
   }
 
-  /// Finishes and stores those sums, as far as they exist.
-  template <class T, bool kPlain>
-  NYBBLE_HD void store(int64_t token, int col, const float (&sums)[kWidth],
-                       Operands operands) const {
-    float values[kWidth];
-    for (int i = 0; i < kWidth; ++i) values[i] = sums[i] + field<T>(operands.bias, i);
-    if constexpr (kPlain) {
-      write<T, kWidth, true>(out.at(token, col), values, kWidth);
-    } else if (gate == Gate::kNone) {
-      activate<1>(activation, values);
-      combine<T>(values, operands.residual);
-      write<T, kWidth, false>(out.at(token, col), values, n - col);
+  /// Stores the results for the places that exist.
+  template <class T, bool kVectors, int kSets>
+  NYBBLE_HD void store(const float (&results)[kSets][kWidth], const Place (&places)[kSets]) const {
+    const auto each = [&](const auto& function) {
+      NYBBLE_UNROLL
+      for (int set = 0; set < kSets; ++set) {
+        if (places[set].exists) function(results[set], places[set].token, places[set].col);
+      }
+    };
+    if (gate == Gate::kNone) {
+      each([&](const auto& from, int64_t token, int col) {
+        write<T, kWidth, kVectors>(out.at(token, col), from, n - col);
+      });
     } else {
-      activate<2>(activation, values);
-      float products[] = {values[0] * values[1], values[2] * values[3]};
-      combine<T>(products, operands.residual);
-      write<T, 2, false>(out.at(token, col / 2), products, (n - col) / 2);
+      each([&](const auto& from, int64_t token, int col) {
+        write<T, 2, kVectors>(out.at(token, col / 2), from, (n - col) / 2);
+      });
     }
   }
 
-  /// Both steps, for any `col` that is a multiple of kWidth.
+  /// All three steps, for any `col` that is a multiple of kWidth.
   template <class T>
   NYBBLE_HD void finish(int64_t token, int col, const float (&sums)[kWidth]) const {
     if (col >= n) return;
-    if (__builtin_expect(plain, true))
-      return store<T, true>(token, col, sums, load<true>(token, col));
-    store<T, false>(token, col, sums, load<false>(token, col));
+#ifdef __CUDA_ARCH__
+    if (__builtin_expect(plain, true)) {
+      *reinterpret_cast<uint64_t*>(out.at(token, col)) = plain_results<T>(sums, plain_bias(col));
+      return;
+    }
+#endif
+    float values[1][kWidth] = {{sums[0], sums[1], sums[2], sums[3]}};
+    const Place places[] = {{static_cast<int>(token), col}};
+    Operands operands[1];
+    load<false>(operands, places);
+    compute<T>(values, operands);
+    store<T, false>(values, places);
   }
 
   /// Calls `visit` with an address in each 32 bytes, or so, that `load` reads for a tile of 16
@@ -145,16 +182,6 @@ struct Epilogue {
   template <class T>
   NYBBLE_HD static float field(uint64_t values, int index) {
     return T{static_cast<uint16_t>(values >> (16 * index))}.value();
-  }
-
-  template <class T, int kCount>
-  NYBBLE_HD void combine(float (&values)[kCount], uint64_t residuals) const {
-    for (int i = 0; i < kCount; ++i) {
-      const float other = field<T>(residuals, i);
-      float value = residual_op == ResidualOp::kMultiply ? values[i] * other : values[i] + other;
-      if (final_relu) value = relu(value);
-      values[i] = fabsf(value) > clamp ? copysignf(clamp, value) : value;
-    }
   }
 
   template <int kCount>
@@ -173,7 +200,7 @@ struct Epilogue {
   }
 
   template <class T, int kCount, bool kVectors>
-  NYBBLE_HD void write(uint16_t* target, const float (&values)[kCount], int available) const {
+  NYBBLE_HD void write(uint16_t* target, const float (&values)[kWidth], int available) const {
 #ifdef __CUDA_ARCH__
     if (vectors || kVectors) {
       Word<kCount> word = T::pair(values[0], values[1]);

@@ -1,11 +1,10 @@
 #include "gemm/gather.cuh"
 #include "gemm/launch.h"
+#include "gemm/teams.h"
 #include "runtime/launch.cuh"
 
 namespace nybble::gemm {
 namespace {
-
-constexpr int kThreads = 256;
 
 struct GatherParams {
   Activations x;
@@ -13,46 +12,79 @@ struct GatherParams {
   Rows target;
 };
 
-// A thread keeps its columns and walks down the tokens.
-__global__ void __launch_bounds__(kThreads)
-    gather_kernel(const __grid_constant__ GatherParams params) {
+__device__ void start_next_kernel() {
 #if __CUDA_ARCH__ == 900
   cudaTriggerProgrammaticLaunchCompletion();
 #endif
-  for (int col = 2 * (blockIdx.x * kThreads + threadIdx.x); col < params.target.stride;
-       col += 2 * gridDim.x * kThreads) {
-    const ColumnGather gather(params.x, col);
+}
+
+__device__ void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ == 900
-    cudaGridDependencySynchronize();
+  cudaGridDependencySynchronize();
 #endif
-    // Loads go in batches, since the compiler must assume that a store could change x.
-    constexpr int kBatch = 8;
-    for (int64_t first = blockIdx.y; first < params.m; first += kBatch * gridDim.y) {
-      uint32_t words[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + i * gridDim.y < params.m) words[i] = gather(first + i * gridDim.y);
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + i * gridDim.y < params.m)
-          *reinterpret_cast<uint32_t*>(params.target.at(first + i * gridDim.y, col)) = words[i];
-      }
+}
+
+// For a few tokens. Its blocks are small enough to fit beside two of the decode kernel's.
+constexpr int kFewThreads = 128;
+
+__global__ void __launch_bounds__(kFewThreads, 12)
+    gather_few(const __grid_constant__ GatherParams params) {
+  start_next_kernel();
+  for (int col = 2 * (blockIdx.x * kFewThreads + threadIdx.x); col < params.target.stride;
+       col += 2 * gridDim.x * kFewThreads) {
+    const ColumnGather gather(params.x, col);
+    wait_for_previous_kernel();
+#pragma unroll 1
+    for (int64_t token = blockIdx.y; token < params.m; token += gridDim.y) {
+      *reinterpret_cast<uint32_t*>(params.target.at(token, col)) = gather(token);
     }
+  }
+}
+
+// For many. Scattered reads are ten times as fast from shared memory, so each row goes there first.
+constexpr int kManyThreads = 512;
+constexpr int kMaxStagedBytes = 96 << 10;
+
+__global__ void __launch_bounds__(kManyThreads)
+    gather_many(const __grid_constant__ GatherParams params) {
+  extern __shared__ uint16_t row[];
+  Activations staged = params.x;
+  staged.rows = {row, 0};
+  start_next_kernel();
+  wait_for_previous_kernel();
+  for (int64_t token = blockIdx.x; token < params.m; token += gridDim.x) {
+#pragma unroll 8
+    for (int col = threadIdx.x; col < params.x.source_k; col += kManyThreads)
+      row[col] = __ldcg(params.x.rows.at(token, col));
+    __syncthreads();
+#pragma unroll 4
+    for (int col = 2 * threadIdx.x; col < params.target.stride; col += 2 * kManyThreads) {
+      *reinterpret_cast<uint32_t*>(params.target.at(token, col)) = ColumnGather(staged, col)(0);
+    }
+    __syncthreads();
   }
 }
 
 }  // namespace
 
-void launch_gather(const Activations& x, int64_t m, const Rows& target, int sms, Device device,
-                   Stream stream) {
+void launch_gather(const Activations& x, int64_t m, const Rows& target, const GpuInfo& gpu,
+                   Device device, Stream stream) {
   const DeviceGuard guard(device);
-  const int blocks = gpu_info(device).sms == sms ? 4 * sms : sms;
-  const int across = std::min(ceil_div(x.k, 2 * kThreads), blocks);
-  const dim3 grid(across, std::min<int64_t>(m, blocks / across));
-  launch_kernel<gather_kernel>(
-      {.grid = grid, .threads = kThreads, .overlaps = backend_for(device) == Backend::kHopper},
-      GatherParams{x, m, target}, device, stream);
+  const GatherParams params{x, m, target};
+  const int blocks = gpu.is_capped ? gpu.sms : 4 * gpu.sms;
+  const bool overlaps = gpu.backend == Backend::kHopper;
+  if (m > kTeamedTokens && 2 * x.source_k <= kMaxStagedBytes) {
+    const LaunchShape shape{.grid = dim3(std::min<int64_t>(m, blocks)),
+                            .threads = kManyThreads,
+                            .shared_bytes = 2 * x.source_k,
+                            .overlaps = overlaps};
+    return launch_kernel<gather_many>(shape, params, device, stream);
+  }
+  const int limit = m > kTeamedTokens ? blocks : gpu.sms;
+  const int across = std::min(ceil_div(x.k, 2 * kFewThreads), limit);
+  const dim3 grid(across, std::min<int64_t>(m, limit / across));
+  launch_kernel<gather_few>({.grid = grid, .threads = kFewThreads, .overlaps = overlaps}, params,
+                            device, stream);
 }
 
 }  // namespace nybble::gemm

@@ -9,7 +9,7 @@ namespace nybble::gemm {
 void launch(const Plan& plan, const Problem& problem, Device device, Stream stream);
 
 /// Copies `m` tokens of x to aligned rows, in the packed weight's order and padded with zeros.
-void launch_gather(const Activations& x, int64_t m, const Rows& target, int sms, Device device,
-                   Stream stream);
+void launch_gather(const Activations& x, int64_t m, const Rows& target, const GpuInfo& gpu,
+                   Device device, Stream stream);
 
 }  // namespace nybble::gemm

@@ -47,8 +47,8 @@ int64_t staged_row_bytes(const gemm::Activations& x) { return round_up(x.k, 8) *
   const gemm::Rows staged{static_cast<uint16_t*>(options.workspace->data), row_bytes / 2};
   for (int64_t first = 0; first < problem.m; first += rows) {
     gemm::Problem part = problem.rows(first, std::min(rows, problem.m - first));
-    gemm::launch_gather(part.x, part.m, staged, gpu.sms, device, stream);
-    part.x = {staged, static_cast<int>(staged.stride)};
+    gemm::launch_gather(part.x, part.m, staged, gpu, device, stream);
+    part.x = {staged, static_cast<int>(staged.stride), static_cast<int>(staged.stride)};
     gemm::launch(plan, part, device, stream);
   }
 }

@@ -21,16 +21,20 @@ class TeamCopier {
       : params_(params),
         tokens_(tokens),
         chunk_(plan_.teams.team_of(warp)),
-        first_byte_(16 * (32 * plan_.teams.place_of(warp) + threadIdx.x % 32)),
-        tiles_(tiles) {}
+        first_byte_(ptx::pinned(16 * (32 * plan_.teams.place_of(warp) + threadIdx.x % 32))) {
+    const Layout& layout = params.problem.layout;
+    const int teams = plan_.teams.count;
+    codes_ = {layout.codes_at(chunk_, tiles.first), ptx::pinned(layout.codes_at(teams, 0)),
+              ptx::pinned(tiles.count * layout.code_bytes())};
+    tile_params_ = {layout.params_at(chunk_, tiles.first),
+                    ptx::pinned(layout.params_at(teams, 0) - layout.params_at(0, 0)),
+                    ptx::pinned(tiles.count * layout.param_bytes())};
+  }
 
   __device__ __forceinline__ void copy_next(ptx::SharedAddress stage) {
-    const Layout& layout = params_.problem.layout;
-    if (chunk_ < layout.chunks) {
-      copy_run(stage + plan_.codes_offset, layout.codes_at(chunk_, tiles_.first),
-               tiles_.count * layout.code_bytes());
-      copy_run(stage + plan_.params_offset, layout.params_at(chunk_, tiles_.first),
-               tiles_.count * layout.param_bytes());
+    if (chunk_ < params_.problem.layout.chunks) {
+      copy_run(stage + plan_.codes_offset, codes_);
+      copy_run(stage + plan_.params_offset, tile_params_);
       copy_x(stage);
       chunk_ += plan_.teams.count;
     }
@@ -38,13 +42,24 @@ class TeamCopier {
   }
 
  private:
+  // The next bytes of the weight to copy, and how far on the ones after them are.
+  struct Run {
+    int64_t offset;
+    int64_t step;
+    int bytes;
+  };
+
   __device__ int team_bytes() const { return 16 * 32 * plan_.teams.warps; }
 
-  __device__ void copy_run(ptx::SharedAddress target, int64_t offset, int bytes) const {
-    const uint8_t* source = params_.problem.weight + offset;
-#pragma unroll 4
-    for (int byte = first_byte_; byte < bytes; byte += team_bytes())
+  __device__ void copy_run(ptx::SharedAddress target, Run& run) const {
+    const uint8_t* source = params_.problem.weight + run.offset;
+#pragma unroll 1
+    for (int byte = first_byte_; byte < run.bytes; byte += 2 * team_bytes()) {
       ptx::cp_async_16(target + byte, source + byte);
+      const int second = byte + team_bytes();
+      if (second < run.bytes) ptx::cp_async_16(target + second, source + second);
+    }
+    run.offset += run.step;
   }
 
   // Sixteen threads take a token. Columns past k become zeros.
@@ -83,7 +98,8 @@ class TeamCopier {
   Range tokens_;
   int chunk_;
   int first_byte_;
-  Range tiles_;
+  Run codes_;
+  Run tile_params_;
 };
 
 template <class Product>

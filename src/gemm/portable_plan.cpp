@@ -31,8 +31,8 @@ std::optional<PortablePlan> make_portable_plan(int team_warps, const Layout& lay
   plan.params_offset = plan.codes_offset + tiles * layout.code_bytes();
   plan.team_bytes = round_up(plan.codes_offset + tiles * tile_bytes, kSlabRowBytes);
 
-  constexpr int kBytesPerClock = 20;   // From L2 to one SM.
-  constexpr int kCopyingClocks = 250;  // To issue a step's copies.
+  constexpr int kBytesPerClock = 32;   // From L2 to one SM.
+  constexpr int kCopyingClocks = 800;  // To issue a step's copies.
   constexpr int kPatchClocks = 3000;   // To fill the pipeline, and to add up the sums.
   const int step = std::max(plan.teams.step_clocks(tiles, plan.tokens) + kCopyingClocks,
                             plan.teams.count * plan.team_bytes / kBytesPerClock);

@@ -104,8 +104,8 @@ Activations make_activations(const TensorView& x, const Weight& weight) {
   const int64_t m = x.shape[0];
   kCheck.that(m >= 0 && m <= kMaxTokens, "x has ", m, " rows, but must have 0 to ", kMaxTokens);
   check_operand("x", x, {m, spec.k}, weight);
-  return {rows_of(x, round_up(spec.k, 8)), static_cast<int>(spec.packed_k()),
-          column_map(spec, weight.data)};
+  return {rows_of(x, round_up(spec.k, 8)), static_cast<int>(spec.k),
+          static_cast<int>(spec.packed_k()), column_map(spec, weight.data)};
 }
 
 Problem make_problem(const TensorView& x, const Weight& weight, const MutableTensorView& out,

@@ -16,6 +16,7 @@ inline constexpr int kFragmentBytes = kTileRows * kMmaTokens * 4;
 /// x as kernels see it: in the packed weight's order of columns, and followed by zeros.
 struct Activations {
   Rows rows;
+  int source_k = 0;                  ///< The columns of `rows`.
   int k = 0;                         ///< The packed weight's columns.
   const int32_t* columns = nullptr;  ///< If it is reordered, the column of x for each, or -1.
 

@@ -7,8 +7,10 @@
 
 #ifdef __CUDACC__
 #define NYBBLE_HD __host__ __device__ __forceinline__
+#define NYBBLE_UNROLL _Pragma("unroll")
 #else
 #define NYBBLE_HD __attribute__((always_inline)) inline
+#define NYBBLE_UNROLL
 #endif
 
 namespace nybble {

@@ -20,6 +20,7 @@ Kernel = Callable[[torch.Tensor], torch.Tensor]
 Operand = TypeVar("Operand", torch.Tensor, Weight)
 
 _LLAMA_8B_SHAPES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
+_INT4_TOKENS = 64  # torch's 4-bit kernel is for few tokens, and slow to time with more.
 _COLUMNS = ["scheme", "n", "k", "m", "nybble_us", "floor_us", "torch_16bit_us", "torch_int4_us"]
 
 
@@ -79,13 +80,13 @@ def _time_shape(
     dense = torch.randn(n, k, dtype=options.DTYPES[args.dtype], device=device) / k**0.5
     weight = scheme.quantize(dense)
     copies = _copies(weight)
-    peers: list[list[Kernel]] = (
-        [[], []] if args.no_torch else [_torch_16bit(dense), _torch_int4(weight)]
-    )
+    torch_16bit = [] if args.no_torch else _torch_16bit(dense)
+    torch_int4 = [] if args.no_torch else _torch_int4(weight)
     for m in args.tokens or ([1] if device.type == "cpu" else [1, 8, 16]):
         x = torch.randn(m, k, dtype=dense.dtype, device=device)
         floor = floor_us(weight.nbytes + 2 * m * (n + k), 2 * m * n * k, device)
-        others = [f"{floor:.2f}", *(_time(kernels, x) for kernels in peers)]
+        others = [f"{floor:.2f}", _time(torch_16bit, x)]
+        others.append(_time(torch_int4 if m <= _INT4_TOKENS else [], x))
         for index, plan in enumerate(linear_plans(m, weight)[: None if args.tune else 1]):
             ours = _time([partial(linear, w=w, plan=index or None) for w in copies], x)
             yield [name, str(n), str(k), str(m), ours, *others] + [f"{index}: {plan}"] * args.tune
