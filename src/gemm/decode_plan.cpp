@@ -55,8 +55,8 @@ void schedule_first_fill(DecodePlan& plan, const Block& block) {
   plan.feeders = std::min(plan.teams.count, 2);
   const int turn_bytes = plan.feeders * plan.weights.slot_bytes;
   plan.slots_in_flight = plan.feeders * std::max(1, (kInFlightBytes + turn_bytes / 2) / turn_bytes);
-  if (block.weight_bytes > 2 * kInFlightBytes && block.weight_bytes <= kShortRunBytes &&
-      plan.tokens > 2) {
+  const bool refills = plan.weights.slots < block.chunks;
+  if (refills && block.weight_bytes <= kShortRunBytes && plan.tokens > 2) {
     const float x_us = static_cast<float>(block.x_bytes) / kXBytesPerUs;
     plan.delay_clocks = static_cast<int>(std::min(x_us, 2.0F) * kClocksPerUs);
   }
@@ -107,7 +107,8 @@ std::optional<DecodePlan> make_decode_plan(DecodeChoice choice, const Layout& la
   const int chunks = plan.block_chunks[0].count;
   const Block block{tiles, chunks, int64_t{tiles} * chunks * layout.code_bytes(),
                     int64_t{plan.tokens} * chunks * kChunkBytes};
-  const int budget = gpu.shared_bytes_per_sm / 2 - kReservedSharedBytes;
+  // Two blocks leave room for a third that has no shared memory of its own, such as a gather.
+  const int budget = (gpu.shared_bytes_per_sm - 3 * kReservedSharedBytes) / 2;
   if (!lay_out_shared_memory(plan, block, layout, budget)) return std::nullopt;
   schedule_first_fill(plan, block);
   plan.cost = estimate_cost(plan, block, layout, gpu);
