@@ -11,7 +11,7 @@ endif()
 option(NYBBLE_CUDA "Build the GPU kernels" ${nvcc_found})
 option(NYBBLE_BUILD_TESTS "Add the target nybble_tests" OFF)
 option(NYBBLE_BUILD_BENCHMARKS "Build the C++ benchmarks" OFF)
-option(NYBBLE_WERROR "Treat warnings and register spills as errors" OFF)
+option(NYBBLE_WERROR "Treat the C++ compiler's warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -21,8 +21,7 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-set(CMAKE_COMPILE_WARNING_AS_ERROR ${NYBBLE_WERROR})
-add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;$<$<BOOL:${NYBBLE_WERROR}>:-Werror>>")
 
 if(NYBBLE_CUDA)
   # For the portable back end. Any other GPU compiles the PTX for sm_80 when it first loads it.

@@ -10,6 +10,10 @@ namespace nybble::gemm {
 struct Patch {
   Range tiles;
   Range tokens;
+
+  /// Tokens at its start that belong to the patch before. A tensor copy is slow where it leaves x,
+  /// so the last patch moves back to end at the last token.
+  int borrowed;
 };
 
 template <class T, int kBits_, bool kSmallGroups_, int kTokens_, int kWarpTiles_>
@@ -53,8 +57,10 @@ struct BatchBlock {
       }
       const int tile = index / width * Shape::kTiles;
       const int token = (band + index % width) * Shape::kTokens;
-      function(Patch{{tile, min(Shape::kTiles, problem.layout.tiles - tile)},
-                     {token, min(Shape::kTokens, static_cast<int>(problem.m) - token)}});
+      const int count = min(Shape::kTokens, static_cast<int>(problem.m));
+      const int first = min(token, static_cast<int>(problem.m) - count);
+      function(Patch{
+          {tile, min(Shape::kTiles, problem.layout.tiles - tile)}, {first, count}, token - first});
       index += plan.clusters;
     }
   }

@@ -77,7 +77,8 @@ class BatchStore {
     return group * kMmaTokens + block_.lane % 4 * 2 + block_.lane / 4 % 2;
   }
   __device__ bool exists(int group, int tile) const {
-    return token(group) < patch_.tokens.count && col(tile) < epilogue_.n;
+    return token(group) >= patch_.borrowed && token(group) < patch_.tokens.count &&
+           col(tile) < epilogue_.n;
   }
 
   // Lanes of adjacent pairs of rows trade one token's sums for the other's.

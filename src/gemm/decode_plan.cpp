@@ -50,7 +50,7 @@ bool lay_out_shared_memory(DecodePlan& plan, const Block& block, const Layout& l
 
 // Whatever else an SM reads waits behind the weights in flight, so a block that is still waiting
 // for the previous kernel asks for no more than the memory needs. It starts just as that kernel
-// loads its x, and a short run holds back for that too.
+// loads its x, and a short run that must refill its ring holds back for that too.
 void schedule_first_fill(DecodePlan& plan, const Block& block) {
   plan.feeders = std::min(plan.teams.count, 2);
   const int turn_bytes = plan.feeders * plan.weights.slot_bytes;

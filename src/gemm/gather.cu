@@ -27,8 +27,7 @@ __device__ void wait_for_previous_kernel() {
 // For a few tokens. Its blocks are small enough to fit beside two of the decode kernel's.
 constexpr int kFewThreads = 128;
 
-__global__ void __launch_bounds__(kFewThreads, 16)
-    gather_few(const __grid_constant__ GatherParams params) {
+__global__ void __maxnreg__(32) gather_few(const __grid_constant__ GatherParams params) {
   start_next_kernel();
   for (int col = 2 * (blockIdx.x * kFewThreads + threadIdx.x); col < params.target.stride;
        col += 2 * gridDim.x * kFewThreads) {
