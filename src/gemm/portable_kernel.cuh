@@ -70,7 +70,9 @@ class TeamCopier {
     const int source_col = chunk_ * kChunkCols + col;
     const int first = first_byte_ / kChunkBytes;
     const int step = team_bytes() / kChunkBytes;
-    if (params_.x_copy == XCopy::kGather) {
+    const int bytes = 2 * max(0, min(8, x.k - source_col));
+    // A copy of part of a piece would still address all of it, perhaps past the end of x.
+    if (params_.x_copy == XCopy::kGather || bytes % 16 != 0) {
 #pragma unroll 1
       for (int i = 0; i < 8; i += 2) {
         const ColumnGather gather(x, source_col + i);
@@ -82,7 +84,6 @@ class TeamCopier {
       }
       return;
     }
-    const int bytes = 2 * max(0, min(8, x.k - source_col));
     const uint16_t* source = x.rows.at(tokens_.first + first, bytes > 0 ? source_col : 0);
 #pragma unroll
     for (int i = 0; i < kTeamedTokens / 2; ++i, source += step * x.rows.stride) {
@@ -162,8 +163,10 @@ __global__ void __launch_bounds__(32 * kTeamedWarps, 1)
     const int first_token = patch % ranges * kTeamedTokens;
     const Range tokens{first_token,
                        min(static_cast<int>(params.problem.m) - first_token, kTeamedTokens)};
+    if (patch != blockIdx.x) __syncthreads();  // The last patch's sums have been read.
     multiply_patch<Product>(params, shared, tiles, tokens, warp);
     __syncthreads();
+    if (!sums.has_tokens(tokens.count)) continue;
 #pragma unroll 1
     for (int tile = sums.first_tile(); tile < tiles.count; tile += sums.kTileStep) {
       const ptx::SharedAddress parts =
@@ -171,7 +174,6 @@ __global__ void __launch_bounds__(32 * kTeamedWarps, 1)
       sums.store(params.problem.epilogue, tokens, tiles.first + tile,
                  sums.add_up(parts, plan.teams.count, plan.team_bytes));
     }
-    __syncthreads();
   }
 }
 

@@ -23,6 +23,9 @@ class TeamSums {
 
   __device__ int first_tile() const { return warp_ / kTokenTiles; }
 
+  /// Whether any of this warp's eight tokens exists.
+  __device__ bool has_tokens(int tokens) const { return warp_ % kTokenTiles * kMmaTokens < tokens; }
+
   /// Where in a tile's sums this lane reads.
   __device__ int offset() const { return warp_ % kTokenTiles * kFragmentBytes + 16 * lane(); }
 

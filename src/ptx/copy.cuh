@@ -13,7 +13,7 @@ __device__ __forceinline__ void cp_async_16(SharedAddress target, const void* so
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
 }
 
-/// Copies `bytes`, and fills up to 16 with zeros.
+/// Copies `bytes`, which is 16 or 0, and fills up to 16 with zeros.
 __device__ __forceinline__ void cp_async_16(SharedAddress target, const void* source, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
                "r"(bytes)
