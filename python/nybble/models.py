@@ -90,17 +90,20 @@ def weight_bytes(model: nn.Module) -> int:
 
 def _load(name: str, dtype: torch.dtype | None) -> "PreTrainedModel":
     import transformers
+    from safetensors import SafetensorError
 
     try:
         config = transformers.AutoConfig.from_pretrained(name)
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
+        if getattr(config, "quantization_config", None):
+            raise ValueError("it is quantized already")
+        architecture = (config.architectures or ["AutoModel"])[0]
+        model_class = getattr(transformers, architecture, transformers.AutoModel)
+        model: PreTrainedModel = model_class.from_pretrained(
+            name, config=config, dtype=dtype or "auto"
+        )
+    except (OSError, ValueError, SafetensorError) as error:
+        reason = str(error).strip().partition("\n")[0]
         raise ValueError(f"the model is {name!r}, which cannot be loaded: {reason}") from error
-    if getattr(config, "quantization_config", None):
-        raise ValueError(f"the model is {name!r}, which is quantized already, but must not be")
-    architecture = (config.architectures or ["AutoModel"])[0]
-    model_class = getattr(transformers, architecture, transformers.AutoModel)
-    model: PreTrainedModel = model_class.from_pretrained(name, config=config, dtype=dtype or "auto")
     return model
 
 

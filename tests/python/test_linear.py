@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 from hypothesis import given
@@ -198,6 +201,21 @@ def test_bad_arguments(device, change, message):
         nybble.linear(**arguments | change(arguments))
     assert arguments["out"].isnan().all()
     assert (arguments["x"] == 1).all()
+
+
+@pytest.mark.parametrize("m", [1, 40])
+def test_the_first_call_of_a_process_may_be_in_a_graph(gpu, m):
+    program = f"""
+import torch, nybble
+w = nybble.quantize(torch.randn(64, 200)).to("{gpu}")
+x = torch.randn({m}, 200, dtype=w.dtype, device=w.device)
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    y = nybble.linear(x, w)
+graph.replay()
+print(torch.equal(y, nybble.linear(x, w)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True\n"
 
 
 def test_mixed_devices(gpu):

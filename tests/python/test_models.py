@@ -119,6 +119,14 @@ def test_a_saved_model_opens_in_transformers(make_model, tmp_path):
     assert (logits(reopened) - logits(model)).norm() < 0.01 * logits(model).norm()
 
 
+def test_a_cut_off_download_names_the_model(tmp_path):
+    tiny_models.llama().save_pretrained(tmp_path)
+    weights = tmp_path / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1000])
+    with pytest.raises(ValueError, match=f"the model is '{tmp_path}', which cannot be loaded"):
+        nybble.from_pretrained(tmp_path)
+
+
 def test_from_pretrained_is_load_then_convert(device, make_model, tmp_path):
     plain = make_model()
     plain.save_pretrained(tmp_path)

@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     except BrokenPipeError:
         return 141
-    except (ValueError, TypeError, RuntimeError, OSError) as error:
+    except Exception as error:  # Libraries that read a model raise types of their own.
         print("nybble: error:", *str(error).split(), file=sys.stderr)
         return 1
     return 0
