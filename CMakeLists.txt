@@ -25,9 +25,15 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;$<$<BOOL:${NYBBLE_W
 
 if(NYBBLE_CUDA)
   # For the portable back end. Any other GPU compiles the PTX for sm_80 when it first loads it.
-  set(CMAKE_CUDA_ARCHITECTURES 80 90-real 100-real 120-real)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    set(CMAKE_CUDA_ARCHITECTURES 80 90-real 100-real 120-real)
+  endif()
   set(CMAKE_CUDA_STANDARD 20)
   enable_language(CUDA)
+  # The Hopper back end shares some of those kernels, and needs what they hold for sm_90.
+  if(NOT CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90|^all|^native")
+    list(APPEND CMAKE_CUDA_ARCHITECTURES 90-real)
+  endif()
   if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 13.0)
     message(FATAL_ERROR "nybble needs nvcc 13.0 or newer, but found ${CMAKE_CUDA_COMPILER_VERSION}. "
                         "Set NYBBLE_CUDA=OFF to build for the CPU alone.")

@@ -1,4 +1,4 @@
-"""The host's time for one eager call of `nybble.linear`, beside aten operators, in microseconds."""
+"""The host's time for one eager call of each operator, beside aten operators, in microseconds."""
 
 import time
 from collections.abc import Callable
@@ -27,12 +27,18 @@ def main() -> None:
     dense = torch.randn(4096, 4096, dtype=torch.bfloat16, device="cuda")
     w = nybble.quantize(dense)
     x, out = dense[:1].clone(), dense[:1].clone()
+    cache = dense.view(256, 64, 8, 128)
+    q, lens = x.view(1, 1, 32, 128), torch.full((1,), 1024, dtype=torch.int32, device="cuda")
+    table = torch.arange(16, dtype=torch.int32, device="cuda")[None]
     calls: dict[str, Callable[[], object]] = {
         "torch.add": lambda: torch.add(x, x),
         "torch.ops.aten.add": lambda: torch.ops.aten.add.Tensor(x, x),
         "F.linear": lambda: torch.nn.functional.linear(x, dense),
         "nybble.linear": lambda: nybble.linear(x, w),
         "nybble.linear(out=)": lambda: nybble.linear(x, w, out=out),
+        "nybble.attention": lambda: nybble.attention(
+            q, cache, cache, kv_lens=lens, page_table=table
+        ),
     }
     for name, call in calls.items():
         print(f"{name:24}{host_us(call):6.2f}")

@@ -73,10 +73,14 @@ void compare_plans(const std::vector<Weight>& weights, int64_t m) {
   const auto outputs = allocate(2 * m * spec.n);
   const auto x = TensorView::matrix(inputs.get(), kType, kGpu, m, spec.k);
   const auto out = MutableTensorView::matrix(outputs.get(), kType, kGpu, m, spec.n);
+  const int64_t bytes = linear_workspace_bytes(x, weights[0]);
+  const auto workspace = allocate(bytes);
   int index = 0;
   for (const std::string& plan : linear_plans(m, weights[0])) {
     if (index == kMostPlans) break;
-    const LinearOptions options{.tuning = {.plan = index}};
+    const LinearOptions options{
+        .tuning = {.plan = index},
+        .workspace = MutableTensorView::vector(workspace.get(), DType::kUInt8, kGpu, bytes)};
     const float us =
         time_us(weights, [&](const Weight& w) { linear(x, w, out, options, cudaStreamPerThread); });
     std::cout << spec.bits << ',' << spec.n << ',' << spec.k << ',' << m << ',' << us << ','

@@ -1,13 +1,24 @@
 add_library(nybble STATIC
+  attention/attention.cpp
+  attention/cpu.cpp
+  attention/decode_plan.cpp
+  attention/merge.cpp
+  attention/mla_plan.cpp
+  attention/prefill_plan.cpp
+  attention/problem.cpp
+  attention/shares.cpp
   formats/column_order.cpp
   formats/weight.cpp
   gemm/batch_plan.cpp
+  gemm/blas_plan.cpp
   gemm/cpu.cpp
+  gemm/cpu_dense.cpp
   gemm/decode_plan.cpp
   gemm/linear.cpp
   gemm/plan.cpp
   gemm/portable_plan.cpp
   gemm/problem.cpp
+  gemm/strip_plan.cpp
   runtime/check.cpp
   runtime/device.cpp
 )
@@ -28,10 +39,14 @@ target_link_libraries(nybble PRIVATE $<BUILD_INTERFACE:nybble_internal> OpenMP::
 # The CPU kernel's products are exact or fused on purpose. Elsewhere, fusing would make the
 # quantizer's codes depend on the processor.
 target_compile_options(nybble PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)
-set_source_files_properties(gemm/cpu.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+set_source_files_properties(attention/cpu.cpp gemm/cpu.cpp gemm/cpu_dense.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 
 if(NYBBLE_CUDA)
   add_library(nybble_hopper OBJECT
+    attention/mla.cu
+    attention/prefill_bf16.cu
+    attention/prefill_e4m3.cu
+    attention/prefill_fp16.cu
     gemm/batch_bf16.cu
     gemm/batch_fp16.cu
     gemm/decode_bf16.cu
@@ -44,16 +59,27 @@ if(NYBBLE_CUDA)
 
   target_sources(nybble PRIVATE
     $<TARGET_OBJECTS:nybble_hopper>
+    attention/decode_bf16.cu
+    attention/decode_e4m3.cu
+    attention/decode_fp16.cu
+    attention/launch.cpp
+    attention/merge.cu
+    attention/merge_parts.cu
+    attention/tile_copy.cpp
+    device/signals.cpp
     formats/packing.cu
+    gemm/blas.cu
     gemm/gather.cu
     gemm/launch.cpp
     gemm/portable_bf16.cu
     gemm/portable_fp16.cu
+    gemm/strip.cu
+    runtime/blas.cpp
     runtime/cuda.cpp
     runtime/tensor_map.cpp
   )
   target_link_libraries(nybble_internal INTERFACE CUDA::cudart_static)
-  target_link_libraries(nybble PRIVATE CUDA::cudart_static)
+  target_link_libraries(nybble PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
   target_compile_options(nybble_internal INTERFACE
     "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--extended-lambda;-Xptxas=-warn-spills>"
     "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-fvisibility=hidden;-Xfatbin=-compress-all>"

@@ -3,6 +3,7 @@
 #include <limits>
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "nybble/tensor.h"
@@ -19,10 +20,13 @@ enum class Activation { kIdentity, kRelu, kSilu, kGelu, kGeluTanh };
 enum class Gate {
   kNone,
   kInterleaved,  ///< Rows `2j` and `2j + 1`.
-  kHalves,       ///< Rows `j` and `j + n / 2`. The weight must have `WeightSpec::paired`.
+  kHalves,       ///< Rows `j` and `j + n / 2`. A packed weight must be `WeightSpec::paired`.
 };
 
 enum class ResidualOp { kAdd, kMultiply };
+
+/// A packed weight, or an unquantized `[n, k]` one in fp16, bf16 or fp32, with any strides.
+using LinearWeight = std::variant<Weight, TensorView>;
 
 /// Choices that change a result by rounding at most.
 struct LinearTuning {
@@ -43,23 +47,23 @@ struct LinearOptions {
   LinearTuning tuning{};
 
   /// Scratch memory: a uint8 vector, aligned to 16, that may hold anything. With less than
-  /// `linear_workspace_bytes` the call is slower and still right.
+  /// `linear_workspace_bytes` the call takes a slower plan, and is still right.
   std::optional<MutableTensorView> workspace{};
 };
 
 /// `out = x @ weight.T` and what `options` adds, summed in fp32 and rounded once.
 ///
-/// `x` is `[m, k]` and `out` is `[m, n]`. Every matrix has contiguous rows at any distance, and the
-/// weight's dtype and device. `out` overlaps no input. The call allocates nothing and does not wait
-/// for `stream`.
-void linear(const TensorView& x, const Weight& weight, const MutableTensorView& out,
+/// `x` is `[m, k]` and `out` is `[m, n]`. All but the weight have contiguous rows at any distance,
+/// and the weight's dtype and device. `out` overlaps no input. The call allocates nothing and does
+/// not wait for `stream`.
+void linear(const TensorView& x, const LinearWeight& weight, const MutableTensorView& out,
             const LinearOptions& options = {}, Stream stream = nullptr);
 
-/// The workspace that `linear` can use for these operands: at most 32 MB. It is 0 unless the weight
-/// is reordered or the rows of `x` are not aligned to 16 bytes.
-int64_t linear_workspace_bytes(const TensorView& x, const Weight& weight);
+/// The workspace that `linear` can use for these operands: at most 32 MiB.
+int64_t linear_workspace_bytes(const TensorView& x, const LinearWeight& weight);
 
-/// Describes the plans that `linear` has for `m` tokens, its own choice first.
-std::vector<std::string> linear_plans(int64_t m, const Weight& weight, int max_sms = 0);
+/// Describes the plans that `linear` has for `m` tokens, its own choice first. They
+/// assume a whole workspace.
+std::vector<std::string> linear_plans(int64_t m, const LinearWeight& weight, int max_sms = 0);
 
 }  // namespace nybble

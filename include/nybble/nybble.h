@@ -1,5 +1,6 @@
 #pragma once
 
+#include "nybble/attention.h"
 #include "nybble/device.h"
 #include "nybble/error.h"
 #include "nybble/linear.h"

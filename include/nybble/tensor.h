@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <initializer_list>
 #include <ostream>
 #include <type_traits>
 
@@ -9,10 +10,11 @@
 
 namespace nybble {
 
-enum class DType { kFloat16, kBFloat16, kFloat32, kUInt8 };
+enum class DType { kFloat16, kBFloat16, kFloat32, kUInt8, kInt32, kFloat8E4M3 };
 
 constexpr int size_of(DType dtype) {
-  return dtype == DType::kUInt8 ? 1 : dtype == DType::kFloat32 ? 4 : 2;
+  if (dtype == DType::kFloat32 || dtype == DType::kInt32) return 4;
+  return dtype == DType::kFloat16 || dtype == DType::kBFloat16 ? 2 : 1;
 }
 
 std::ostream& operator<<(std::ostream& stream, DType dtype);
@@ -41,6 +43,18 @@ struct BasicTensorView {
   static BasicTensorView matrix(Void* data, DType dtype, Device device, int64_t rows,
                                 int64_t cols) {
     return matrix(data, dtype, device, rows, cols, cols);
+  }
+
+  /// An array of any rank whose elements follow each other.
+  static BasicTensorView contiguous(Void* data, DType dtype, Device device,
+                                    std::initializer_list<int64_t> sizes) {
+    BasicTensorView view{data, dtype, device, static_cast<int>(sizes.size())};
+    int64_t stride = 1;
+    for (int dim = view.rank - 1; dim >= 0; stride *= view.shape[dim--]) {
+      view.shape.at(dim) = sizes.begin()[dim];
+      view.strides[dim] = stride;
+    }
+    return view;
   }
 
   /// A writable view serves wherever a read-only one is asked for.

@@ -13,6 +13,7 @@ namespace nybble {
 struct WeightSpec {
   static constexpr int kPerChannel = 0;
   static constexpr int64_t kMaxExtent = int64_t{1} << 24;
+  static constexpr float kMaxValue = 65504;  ///< Of a scale, or of a weight to be quantized.
 
   int64_t n = 0;                   ///< Output channels, up to kMaxExtent.
   int64_t k = 0;                   ///< Inputs, up to kMaxExtent.

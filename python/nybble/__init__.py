@@ -1,5 +1,6 @@
 """Kernels for quantized transformer inference."""
 
+from nybble._attention import attention, merge_attention, why_attention_is_unsupported
 from nybble._linear import linear, linear_plans
 from nybble._quantize import quantize
 from nybble._weight import Weight
@@ -9,9 +10,12 @@ from nybble.models import convert, from_pretrained
 __all__ = [
     "QuantizedLinear",
     "Weight",
+    "attention",
     "convert",
     "from_pretrained",
     "linear",
     "linear_plans",
+    "merge_attention",
     "quantize",
+    "why_attention_is_unsupported",
 ]

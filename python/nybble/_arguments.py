@@ -1,6 +1,8 @@
 """Checks that must come before an argument can be handed to the compiled operators."""
 
+import operator
 from collections.abc import Collection
+from typing import SupportsIndex
 
 import torch
 
@@ -10,9 +12,18 @@ def check_tensor(name: str, value: object, dims: int | None = None) -> torch.Ten
         raise TypeError(f"{name} is a {type(value).__name__}, but must be a torch.Tensor")
     if dims is not None and value.dim() != dims:
         raise ValueError(f"{name} has shape {list(value.shape)}, but must have {dims} dimensions")
-    if value.device.type not in ("cpu", "cuda"):
+    if not (value.is_cuda or value.is_cpu):
         raise ValueError(f"{name} is on {value.device}, but must be on the CPU or a CUDA device")
     return value
+
+
+def check_integer(name: str, value: object, least: int) -> int:
+    if not isinstance(value, SupportsIndex):
+        raise TypeError(f"{name} is a {type(value).__name__}, but must be an int")
+    number = operator.index(value)
+    if not least <= number < 2**63:
+        raise ValueError(f"{name} is {number}, but must be from {least} to 2**63 - 1")
+    return number
 
 
 def check_choice(name: str, value: object, allowed: Collection[object]) -> None:

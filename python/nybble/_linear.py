@@ -1,5 +1,6 @@
 """The matrix product."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 import torch
@@ -21,7 +22,7 @@ _PLAIN = (None, None, "add", False, None, None)
 
 def linear(
     x: torch.Tensor,
-    w: Weight,
+    w: Weight | torch.Tensor,
     bias: torch.Tensor | None = None,
     activation: str | None = None,
     residual: torch.Tensor | None = None,
@@ -39,6 +40,7 @@ def linear(
     All tensors have the weight's dtype and device. docs/api.md has the details.
 
     Args:
+        w: a `Weight`, or an `[n, k]` tensor in float16, bfloat16 or float32 with any strides.
         bias: `[n]`, or `[..., n]` with a row for each token.
         activation: "relu", "silu", "gelu" (the erf form) or "gelu_tanh".
         residual: shaped like the result. It may be `out`, which then accumulates.
@@ -50,34 +52,37 @@ def linear(
         plan: an index into `linear_plans`.
         max_sms: the most SMs to occupy.
     """
-    _check_weight(w)
+    data, spec = _operand(w)
     choices = (activation, gate, residual_op, final_relu, plan, max_sms)
     try:
         if out is not None:
-            _linear_into(x, w._packed, w._fields, bias, residual, _encode(*choices), clamp, out)
+            _linear_into(x, data, spec, bias, residual, _encode(*choices), clamp, out)
         elif choices == _PLAIN and residual is None and clamp is None:
-            out = _linear(x, w._packed, w._fields, bias)
+            out = _linear(x, data, spec, bias)
         else:
-            out = _fused_linear(x, w._packed, w._fields, bias, residual, _encode(*choices), clamp)
+            out = _fused_linear(x, data, spec, bias, residual, _encode(*choices), clamp)
     except (RuntimeError, ValueError):
         # Checked only now, to keep the cost off calls that succeed.
         for name, value in {"bias": bias, "residual": residual, "out": out}.items():
             if value is not None:
                 check_tensor(name, value)
         check_tensor("x", x)
+        check_tensor("w", data)
         raise
     return out
 
 
-def linear_plans(m: int, w: Weight, max_sms: int | None = None) -> list[str]:
+def linear_plans(m: int, w: Weight | torch.Tensor, max_sms: int | None = None) -> list[str]:
     """Describes the plans that `linear` has for `m` tokens, its own choice first."""
-    _check_weight(w)
-    return str(ops.linear_plans(m, w._packed, w._fields, max_sms or 0)).splitlines()
+    return str(ops.linear_plans(m, *_operand(w), max_sms or 0)).splitlines()
 
 
-def _check_weight(w: object) -> None:
-    if not isinstance(w, Weight):
-        raise TypeError(f"w is a {type(w).__name__}, but must be a nybble.Weight")
+def _operand(w: object) -> tuple[torch.Tensor, Sequence[int]]:
+    if isinstance(w, Weight):
+        return w._packed, w._fields
+    if isinstance(w, torch.Tensor):
+        return w, ()
+    raise TypeError(f"w is a {type(w).__name__}, but must be a nybble.Weight or a torch.Tensor")
 
 
 @lru_cache(maxsize=256)

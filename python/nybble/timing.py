@@ -45,15 +45,17 @@ def time_us(calls: Sequence[Call], device: torch.device) -> float:
     return float(median(milliseconds[1:])) * 1e3 / len(sequence)
 
 
-def floor_us(nbytes: int, flops: int, device: torch.device) -> float:
-    """The least time in which a device can move these bytes and do these 16-bit operations."""
+def floor_us(
+    nbytes: int, flops: int, device: torch.device, dtype: torch.dtype = torch.half
+) -> float:
+    """The least time in which a device can move these bytes and do these operations."""
     if device.type == "cpu":
         return nbytes / _cpu_bytes_per_us()
     gpu = torch.cuda.get_device_properties(device)
     # An H100 starts a dependent kernel in 0.7 us, reads at 95.5% of its bus's rate (3.2 TB/s), and
-    # reaches 800 TFLOP/s on 132 SMs.
+    # reaches 800 TFLOP/s on 132 SMs, or 55 in float32.
     bytes_per_us = 0.955 * 2 * gpu.memory_clock_rate * gpu.memory_bus_width / 8 / 1e3
-    flops_per_us = 800e6 / 132 * gpu.multi_processor_count
+    flops_per_us = (55e6 if dtype == torch.float32 else 800e6) / 132 * gpu.multi_processor_count
     return float(0.7 + max(nbytes / bytes_per_us, flops / flops_per_us))
 
 

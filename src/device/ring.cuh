@@ -40,7 +40,9 @@ __device__ inline void init_ring(ptx::SharedAddress shared, const RingLayout& ri
     ptx::mbarrier_init(slot.full(), producer_threads);
     ptx::mbarrier_init(slot.empty(), consumer_warps);
   }
+#if __CUDA_ARCH__ == 900
   cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
+#endif
 }
 
 /// Walks around a ring, over the slots `first`, `first + stride` and so on. If it goes around more
@@ -66,17 +68,17 @@ class RingCursor {
   /// Waits until the next slot's copies have landed.
   __device__ RingSlot take_full() {
     ptx::mbarrier_wait(next_.full(), phase_);
-    return advance();
+    return take();
   }
 
   /// Waits until the consumers have released the next slot.
   __device__ RingSlot take_released() {
     ptx::mbarrier_wait(next_.empty(), phase_);
-    return advance();
+    return take();
   }
 
- private:
-  __device__ RingSlot advance() {
+  /// The next slot, for a caller that knows by other means that it may use it.
+  __device__ RingSlot take() {
     const RingSlot slot = next_;
     next_ = {slot.barriers + barrier_step_, slot.data + data_step_};
     if (next_.data >= end_) {
@@ -86,6 +88,7 @@ class RingCursor {
     return slot;
   }
 
+ private:
   RingSlot begin_;
   ptx::SharedAddress end_;
   int barrier_step_;

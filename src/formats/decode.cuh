@@ -111,6 +111,54 @@ class ScalingDecoder {
   uint32_t odd_scale_;
 };
 
+/// The same values as a ScalingDecoder gives, for a symmetric bf16 weight, in half the
+/// multiply-adds. Its zero point is a power of two, so that times a scale is exact and can be the
+/// addend.
+template <int kBits>
+class SymmetricDecoder {
+  using T = BFloat16;
+
+  // 2^112, twice. A scale is at most WeightSpec::kMaxValue, so it stays finite.
+  static constexpr uint32_t kLift = 0x77807780;
+  static constexpr uint32_t kOddLift = kBits == 4 ? kLift - 0x02000200 : kLift;
+  static constexpr uint32_t kEvenMask = kBits == 4 ? 0x000f000f : 0x00ff00ff;
+  static constexpr uint32_t kOddMask = kBits == 4 ? 0x00f000f0 : 0x00ff00ff;
+
+ public:
+  static constexpr float kFactor = 0x1p21F;  // 2^133 / 2^112
+
+  SymmetricDecoder() = default;
+
+  __device__ SymmetricDecoder(uint32_t /*zeros*/, uint32_t scales) {
+    constexpr uint32_t kMinusZero = kSigns | 0x00800080 * (127 - 21 + kBits - 1);
+    const uint32_t even = __byte_perm(scales, 0, 0x1010);
+    const uint32_t odd = __byte_perm(scales, 0, 0x3232);
+    even_scale_ = ptx::fma_x2<T>(even, kLift, kSigns);
+    odd_scale_ = ptx::fma_x2<T>(odd, kOddLift, kSigns);
+    minus_even_ = ptx::fma_x2<T>(even, kMinusZero, kSigns);
+    minus_odd_ = ptx::fma_x2<T>(odd, kMinusZero, kSigns);
+  }
+
+  /// As `PairDecoder::decode`.
+  __device__ void decode(uint32_t (&a)[4], uint32_t even, uint32_t odd) const {
+    a[0] = ptx::fma_x2<T>(even & kEvenMask, even_scale_, minus_even_);
+    a[1] = ptx::fma_x2<T>(odd & kOddMask, odd_scale_, minus_odd_);
+    a[2] = ptx::fma_x2<T>(upper_field<kEvenMask>(even), even_scale_, minus_even_);
+    a[3] = ptx::fma_x2<T>(upper_field<kOddMask>(odd), odd_scale_, minus_odd_);
+  }
+
+ private:
+  template <uint32_t kMask>
+  __device__ static uint32_t upper_field(uint32_t word) {
+    return kBits == 4 ? word >> 8 & kMask : __byte_perm(word, 0, 0x4341);
+  }
+
+  uint32_t minus_even_;
+  uint32_t minus_odd_;
+  uint32_t even_scale_;
+  uint32_t odd_scale_;
+};
+
 /// One lane's part of a block of weights in shared memory.
 template <int kBits>
 class LaneCodes {

@@ -78,6 +78,14 @@ struct Layout {
             spec.has_zeros};
   }
 
+  /// The blocks of an unquantized weight, which kernels cut from it as they copy.
+  static constexpr Layout dense(int64_t n, int64_t k, int bits) {
+    return {bits, static_cast<int>(ceil_div(n, kTileRows)),
+            static_cast<int>(ceil_div(k, kChunkCols))};
+  }
+
+  NYBBLE_HD constexpr bool is_dense() const { return block_groups == 0; }
+
   NYBBLE_HD constexpr int code_bytes() const { return block_code_bytes(bits); }
 
   NYBBLE_HD constexpr int param_bytes() const {

@@ -1,4 +1,4 @@
-// The 16-bit floating-point formats. Conversions round to nearest even and keep NaN.
+// The floating-point formats. Conversions round to nearest even and keep NaN.
 #pragma once
 
 #include <bit>
@@ -84,13 +84,34 @@ struct BFloat16 {
   }
 };
 
-/// Reads element `index` of an array whose type is known only at run time.
+struct Float32 {
+  uint32_t bits;
+
+  NYBBLE_HD static Float32 from(float value) { return {std::bit_cast<uint32_t>(value)}; }
+  NYBBLE_HD float value() const { return std::bit_cast<float>(bits); }
+};
+
+/// Calls `function.operator()<T>()` with the format of a 16-bit dtype.
+template <class Function>
+void dispatch_half(DType dtype, const Function& function) {
+  dtype == DType::kFloat16 ? function.template operator()<Float16>()
+                           : function.template operator()<BFloat16>();
+}
+
+/// The same for a 16- or 32-bit one.
+template <class Function>
+void dispatch_float(DType dtype, const Function& function) {
+  dtype == DType::kFloat32 ? function.template operator()<Float32>()
+                           : dispatch_half(dtype, function);
+}
+
+/// Reads element `index` of an array in fp16, bf16, fp32 or uint8.
 NYBBLE_HD float load_as_float(const void* data, DType dtype, int64_t index) {
   switch (dtype) {
     case DType::kFloat16: return static_cast<const Float16*>(data)[index].value();
     case DType::kBFloat16: return static_cast<const BFloat16*>(data)[index].value();
     case DType::kUInt8: return static_cast<const uint8_t*>(data)[index];
-    case DType::kFloat32: break;
+    default: break;
   }
   return static_cast<const float*>(data)[index];
 }
@@ -100,7 +121,7 @@ NYBBLE_HD void store_from_float(void* data, DType dtype, int64_t index, float va
     case DType::kFloat16: static_cast<Float16*>(data)[index] = Float16::from(value); break;
     case DType::kBFloat16: static_cast<BFloat16*>(data)[index] = BFloat16::from(value); break;
     case DType::kUInt8: static_cast<uint8_t*>(data)[index] = static_cast<uint8_t>(value); break;
-    case DType::kFloat32: static_cast<float*>(data)[index] = value; break;
+    default: static_cast<float*>(data)[index] = value; break;
   }
 }
 

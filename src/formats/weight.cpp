@@ -1,6 +1,5 @@
 #include "nybble/weight.h"
 
-#include <limits>
 #include <numeric>
 
 #include "formats/column_order.h"
@@ -11,11 +10,6 @@
 namespace nybble {
 namespace {
 
-constexpr float kMaxFloat = std::numeric_limits<float>::max();
-
-// The largest weight whose group's scale, and whose own dequantized value, `dtype` still holds.
-constexpr float max_weight(DType dtype) { return dtype == DType::kFloat16 ? 65504.0F : 1e38F; }
-
 void check_range(const Checker& check, const char* name, const TensorView& matrix, float limit,
                  const std::string& allowed, Stream stream) {
   const int64_t cols = matrix.shape[1];
@@ -25,6 +19,13 @@ void check_range(const Checker& check, const char* name, const TensorView& matri
     check.fail(name, "[", found->index / cols, ", ", found->index % cols, "] is ", found->value,
                ", but must be ", allowed);
   }
+}
+
+void check_magnitudes(const Checker& check, const char* name, const TensorView& matrix,
+                      Stream stream) {
+  constexpr float kLimit = WeightSpec::kMaxValue;
+  check_range(check, name, matrix, kLimit, concat("finite, and at most ", kLimit, " in magnitude"),
+              stream);
 }
 
 // Checks the storage of a weight about to be made, and returns that weight.
@@ -137,7 +138,7 @@ Weight pack(const WeightSpec& spec, const Codes& source, const MutableTensorView
                "the spec does not suit g_idx: it must come from `reordered`");
   }
 
-  check_range(check, "scales", scales, kMaxFloat, "finite", stream);
+  check_magnitudes(check, "scales", scales, stream);
   if (spec.bits == 4) {
     const std::string allowed = "from 0 to 15 with 4 bits";
     check_range(check, "codes", codes, 15, allowed, stream);
@@ -159,9 +160,7 @@ Weight quantize(const WeightSpec& spec, const TensorView& weight, const MutableT
   check.tensor("weight", weight, {spec.n, spec.k},
                {DType::kFloat32, DType::kFloat16, DType::kBFloat16}, packed.device);
   check.that(spec.sorted_k == 0, "the spec is reordered, but only pack takes g_idx");
-  const float limit = max_weight(spec.dtype);
-  check_range(check, "weight", weight, limit,
-              concat("finite, and at most ", limit, " in magnitude for ", spec.dtype), stream);
+  check_magnitudes(check, "weight", weight, stream);
   write_packed(spec, RoundedValues{weight}, storage, stream);
   return packed;
 }

@@ -11,30 +11,76 @@ namespace nybble::gemm {
 /// Starts before the previous kernel has ended.
 template <class Shape>
 __device__ __forceinline__ void feed_weights(const BatchBlock<Shape>& block) {
+  using Cursor = WeightCursor<Shape::kBits, Shape::kBoxTiles>;
   RingCursor ring = RingCursor::all_free(block.shared, block.plan.ring);
-  block.for_each_patch([&](const Patch& patch) {
-    WeightCursor weights(block.problem, patch.tiles, block.chunks.first, 1,
-                         block.problem.m <= Shape::kTokens);
+  bool is_first = true;
+  block.for_each_task([&](const Task& task) {
+    Cursor weights(block.params, task.tiles, task.chunks.first, 1,
+                   block.plan.token_ranges <= BatchPlan::kBand);
+    if (is_first) weights.start(min(task.chunks.count, 2));
+    is_first = false;
 #pragma unroll 1
-    for (int chunk = 0; chunk < block.chunks.count; ++chunk) {
+    for (int chunk = 0; chunk < task.chunks.count; ++chunk) {
       const RingSlot slot = ring.take_released();
       weights.copy(slot.data + Shape::kCodesOffset, slot.data + Shape::kParamsOffset, slot.full());
     }
+#pragma unroll 1
+    for (int i = 0; i < task.takes.count * Shape::kSumSlots; ++i)
+      ptx::mbarrier_arrive_once(ring.take_released().full(), true);
   });
 }
 
 template <class Shape>
+__device__ __forceinline__ void feed_sums(const BatchBlock<Shape>& block, RingCursor& ring,
+                                          int place) {
+  const bool copies = ptx::elect_one();
+  if (copies) {
+    block.params.signals.receive(place);
+    cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
+  }
+  __syncwarp();
+#pragma unroll 1
+  for (int i = 0; i < Shape::kSumSlots; ++i) {
+    const RingSlot slot = ring.take_released();
+    if (copies) {
+      ptx::mbarrier_expect(slot.full(), Shape::kSumSlotBytes);
+      ptx::cp_async_bulk(slot.data, block.handed_sums(place) + i * Shape::kSumSlotBytes,
+                         Shape::kSumSlotBytes, slot.full(), ptx::l2_policy(true));
+    } else if (x_arrivals(block.params) > 1) {
+      ptx::mbarrier_arrive(slot.full());
+    }
+    __syncwarp();
+  }
+}
+
+/// Copies x, and then the helpers' sums.
+template <class Shape>
 __device__ __forceinline__ void feed_x(const BatchBlock<Shape>& block) {
   RingCursor ring = RingCursor::all_free(block.shared, block.plan.ring);
   if (block.params.x_copy != XCopy::kGather) ptx::prefetch_tensor_map(&block.params.x_map);
-  block.for_each_patch([&](const Patch& patch) {
+  block.for_each_task([&](const Task& task) {
 #pragma unroll 1
-    for (int chunk = 0; chunk < block.chunks.count; ++chunk) {
+    for (int chunk = 0; chunk < task.chunks.count; ++chunk) {
       const RingSlot slot = ring.take_released();
       cudaGridDependencySynchronize();
-      copy_x(block.params, slot, (block.chunks.first + chunk) * kChunkSlabs, patch.tokens);
+      copy_x(block.params, slot, (task.chunks.first + chunk) * kChunkSlabs, task.tokens);
       __syncwarp();
     }
+#pragma unroll 1
+    for (int i = 0; i < task.takes.count; ++i) feed_sums(block, ring, task.takes.first + i);
+  });
+}
+
+/// Tells owners that this block's sums are written. A warp that multiplies would stall on that.
+template <class Shape>
+__device__ __forceinline__ void signal_owners(const BatchBlock<Shape>& block) {
+  if (block.cluster >= block.plan.last_wave.helpers) return;
+  RingCursor handover(block.shared, block.plan.handover);
+  block.for_each_task([&](const Task& task) {
+    if (task.gives < 0) return;
+    const RingSlot slot = handover.take_full();
+    if (block.lane == 0) block.params.signals.raise(task.gives);
+    slot.release();
   });
 }
 

@@ -6,20 +6,34 @@
 
 namespace nybble::gemm {
 
+template <class T, int kBits, int kSize>
+void launch_batch(const Params<BatchPlan>& params, Device device, Stream stream) {
+  const BatchPlan& plan = params.plan;
+  const LaunchShape shape{dim3(plan.clusters * plan.choice.split_k),
+                          32 * (plan.choice.patch.warps + 4), plan.shared_bytes,
+                          plan.choice.split_k};
+  const auto launch = [&]<Decoding kDecoding>() {
+    launch_kernel<batch_kernel<BatchShape<T, kBits, kDecoding, kSize>>>(shape, params, device,
+                                                                        stream);
+  };
+  const Layout& layout = params.problem.weight.layout;
+  if constexpr (kBits < 16 && kPatchSizes[kSize].suits(kBits, true)) {
+    if (layout.block_groups > 1) return launch.template operator()<Decoding::kSmallGroups>();
+  }
+  if constexpr (kPatchSizes[kSize].suits(kBits, false)) {
+    if constexpr (kBits < 16 && std::is_same_v<T, BFloat16>) {
+      if (!layout.has_zeros) return launch.template operator()<Decoding::kSymmetric>();
+    }
+    launch.template operator()<Decoding::kGeneral>();
+  }
+}
+
 template <class T>
 void launch_instance(const Params<BatchPlan>& params, Device device, Stream stream) {
-  const BatchChoice& choice = params.plan.choice;
-  const LaunchShape shape{dim3(params.plan.clusters * choice.split_k), kBatchThreads,
-                          params.plan.shared_bytes, choice.split_k};
-  dispatch<4, 8>(params.problem.layout.bits, [&](auto bits) {
-    dispatch<false, true>(params.problem.layout.block_groups > 1, [&](auto small_groups) {
-      dispatch<32, 64, 96, 128>(choice.tokens, [&](auto tokens) {
-        dispatch<1, 2>(choice.warp_tiles, [&](auto warp_tiles) {
-          using Shape = BatchShape<T, decltype(bits)::value, decltype(small_groups)::value != 0,
-                                   decltype(tokens)::value, decltype(warp_tiles)::value>;
-          launch_kernel<batch_kernel<Shape>>(shape, params, device, stream);
-        });
-      });
+  const auto patch = std::find(kPatchSizes.begin(), kPatchSizes.end(), params.plan.choice.patch);
+  dispatch<4, 8, 16>(params.problem.weight.layout.bits, [&](auto bits) {
+    dispatch_below<kPatchSizes.size()>(patch - kPatchSizes.begin(), [&](auto size) {
+      launch_batch<T, decltype(bits)::value, decltype(size)::value>(params, device, stream);
     });
   });
 }

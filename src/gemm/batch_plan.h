@@ -6,41 +6,111 @@
 #include <ostream>
 
 #include "device/ring_layout.h"
+#include "device/slabs.h"
 #include "gemm/problem.h"
-#include "gemm/x_slabs.h"
 #include "runtime/gpu.h"
 
 namespace nybble::gemm {
 
-inline constexpr std::array kBatchTokenChoices{32, 64, 96, 128};
-inline constexpr int kMaxBatchTokens = kBatchTokenChoices.back();
-inline constexpr int kBatchWarps = 8;  ///< That multiply: two warpgroups.
+/// The size of a patch, which makes an instance of the kernel.
+struct PatchSize {
+  int tokens = 0;
+  int warps = 0;       ///< That multiply.
+  int warp_tiles = 0;  ///< Each warp's, for all the tokens.
 
-/// The free choices in a plan. A patch is `kBatchWarps * warp_tiles` tiles by `tokens` tokens.
+  NYBBLE_HD constexpr int tiles() const { return warps * warp_tiles; }
+  NYBBLE_HD constexpr int sum_bytes() const { return tiles() * kTileRows * tokens * 4; }
+
+  /// Whether it has an instance for such a weight. A ring must hold three chunks.
+  constexpr bool suits(int bits, bool small_groups) const {
+    const int chunk_bytes = 2 * tokens * kSlabRowBytes + tiles() * block_code_bytes(bits);
+    if (bits == 16) return tiles() == 8 && chunk_bytes <= 64 << 10;
+    return small_groups ? warps == 8 && tokens <= 128 : chunk_bytes <= 72 << 10;
+  }
+
+  bool operator==(const PatchSize&) const = default;
+};
+
+/// By rising tokens.
+inline constexpr std::array<PatchSize, 9> kPatchSizes{{{32, 8, 1},
+                                                       {64, 8, 1},
+                                                       {64, 12, 1},
+                                                       {64, 8, 2},
+                                                       {96, 8, 1},
+                                                       {128, 8, 1},
+                                                       {128, 12, 1},
+                                                       {128, 8, 2},
+                                                       {256, 8, 1}}};
+inline constexpr int kMaxBatchTokens = kPatchSizes.back().tokens;
+inline constexpr int kMaxHelpers = 4;
+
+/// The free choices in a plan. The last two exclude each other.
 struct BatchChoice {
-  int tokens = 0;      ///< One of kBatchTokenChoices.
-  int warp_tiles = 0;  ///< 1 or 2.
-  int split_k = 1;     ///< Blocks in a cluster, which divide one patch's chunks.
+  PatchSize patch;
+  int split_k = 1;  ///< Blocks in a cluster, which divide one patch's chunks.
+  int helpers = 0;  ///< For each patch of the last wave, at most.
+};
+
+/// The last wave of patches, if it would leave SMs idle. Each patch then has an owner, which leaves
+/// its last chunks to the other blocks. Those help one patch after another, and hand their sums to
+/// its owner through the workspace.
+struct LastWave {
+  int helpers = 0;  ///< The first blocks of the grid.
+  int owners = 0;   ///< The blocks after them.
+  int tail = 0;     ///< Chunks of each patch that its owner leaves.
+  int share = 0;    ///< Chunks that each helper takes.
+
+  /// Helper h puts its sums for patch p in place h + p.
+  constexpr int places() const { return helpers + owners; }
+};
+
+struct BatchDivisors {
+  Divisor split_k;
+  Divisor tail;
+  Divisor share;
+  Divisor band_patches;
+  Divisor last_band;  ///< Its token ranges.
 };
 
 struct BatchPlan {
+  /// Patches go in bands of this many token ranges, so that those running together share both their
+  /// weights and their x in L2.
+  static constexpr int kBand = 8;
+  static constexpr int kBoxTiles = 4;  ///< In one copy of an unquantized weight.
+
   BatchChoice choice;
-  int clusters = 0;    ///< Without split_k, each takes patch after patch.
-  int patch_rows = 0;  ///< Patches along n.
+  int clusters = 0;
+  int patch_rows = 0;         ///< Patches along n.
+  int token_ranges = 0;       ///< Patches along m.
+  int64_t whole_patches = 0;  ///< Those before `last_wave`. Clusters take them in turn.
   EvenSplit block_chunks;
+  LastWave last_wave;
+  BatchDivisors divisors;  ///< Set by `prepare`, once the plan is chosen.
 
   RingLayout ring;  ///< A slot holds one chunk of a patch: two slabs of x, codes, then params.
   Slabs slabs;
-  RingLayout inboxes;  ///< With split_k, a slot for each warp. They lie over the ring.
+  RingLayout handover;  ///< One slot without data, which a helper fills for each of its patches.
+  RingLayout inboxes;   ///< With split_k, a slot for each warp.
   int shared_bytes = 0;
 
   float cost = 0;  ///< Roughly microseconds.
 
+  /// The workspace holds the places' signals, then their sums.
+  NYBBLE_HD int signal_bytes() const { return round_up(8 * last_wave.places(), kCopyAlignment); }
+  int64_t workspace_bytes() const {
+    return signal_bytes() + int64_t{last_wave.places()} * choice.patch.sum_bytes();
+  }
+
+  NYBBLE_HD bool inboxes_cover_ring() const { return inboxes.data == ring.data; }
+  void prepare();
   void print(std::ostream& stream) const;
 };
 
 /// Works out a choice, if it suits the problem.
 std::optional<BatchPlan> make_batch_plan(BatchChoice choice, const Layout& layout, int64_t m,
                                          const GpuInfo& gpu);
+
+/// No plan for `m` tokens or fewer needs more.
+int64_t batch_workspace_bytes(int64_t m, const GpuInfo& gpu);
 
 }  // namespace nybble::gemm

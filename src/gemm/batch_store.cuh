@@ -7,8 +7,7 @@
 
 #include "device/ring.cuh"
 #include "device/vector.cuh"
-#include "formats/decode.cuh"
-#include "gemm/batch_block.cuh"
+#include "gemm/batch_product.cuh"
 #include "ptx/copy.cuh"
 
 namespace nybble::gemm {
@@ -21,71 +20,78 @@ class BatchStore {
   static constexpr int kGroups = Shape::kTokens / kMmaTokens;
   static constexpr int kGroupBytes = kWarpTiles * kFragmentBytes;
 
-  // A few fragments are finished together, so that their instructions overlap.
-  static constexpr int kPieceFragments = 4;
-  static constexpr int kPieceGroups = kPieceFragments / kWarpTiles;
-  using Piece = float4[kPieceGroups][kWarpTiles];
-  using Places = Epilogue::Place[kPieceFragments];
-  using Operands = Epilogue::Operands[kPieceFragments];
+  // Fragments that are finished together. Many share the cost of the options, but take more code.
+  static constexpr int kFewSets = 4;
+  static constexpr int kManySets =
+      kGroups * kWarpTiles / (kGroups * kWarpTiles > (Shape::kWarps > 8 ? 8 : 16) ? 2 : 1);
 
  public:
-  __device__ BatchStore(const BatchBlock<Shape>& block, const Patch& patch, int warp)
-      : block_(block), patch_(patch), warp_(warp) {}
+  __device__ BatchStore(const BatchBlock<Shape>& block, const Task& task, int warp)
+      : block_(block), task_(task), warp_(warp) {}
 
   /// Asks L2 for what the epilogue will read, so that it does not wait for memory.
   __device__ void prefetch() const {
     if (first_col() >= epilogue_.n || !epilogue_.has_operands()) return;
 #pragma unroll 1
-    for (int token = block_.lane; token < patch_.tokens.count; token += 32) {
-      epilogue_.for_each_operand(patch_.tokens.first + token, first_col(),
+    for (int token = block_.lane; token < task_.tokens.count; token += 32) {
+      epilogue_.for_each_operand(task_.tokens.first + token, first_col(),
                                  [](const void* address) { ptx::prefetch_l2(address); });
     }
   }
 
-  __device__ __forceinline__ void store(const Sums& sums) const {
-    if (split_k_ > 1) {
-      send(sums);
-    } else if (epilogue_.plain) {
-      return store_plain(sums);
+  /// Makes this warp's inbox wait for the other blocks' sums.
+  __device__ void open_inbox() const {
+    const int turns = (groups() - block_.rank + split_k_ - 1) / split_k_;
+    if (ptx::elect_one())
+      ptx::mbarrier_expect(inbox().full(), turns * (split_k_ - 1) * kGroupBytes);
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void store(Sums& sums) const {
+    if (kGroups * kWarpTiles > kFewSets && split_k_ == 1 && epilogue_.vectors) {
+#pragma unroll 1
+      for (int group = 0; group < groups(); group += kManySets / kWarpTiles) {
+        float values[kManySets][4];
+        read(values, sums, 0);
+        drop<kManySets>(sums);
+        finish<true>(values, group, 1);
+      }
+      return;
     }
 
-    // Each piece's operands are on their way while the piece before it is finished.
-    Operands next;
-    load(next, block_.rank);
+    if (split_k_ > 1) send(sums);
 #pragma unroll 1
-    for (int group = block_.rank; group * kMmaTokens < patch_.tokens.count;
-         group += kPieceGroups * split_k_) {
-      Operands operands;
-      for (int i = 0; i < kPieceFragments; ++i) operands[i] = next[i];
-      load(next, group + kPieceGroups * split_k_);
-      Piece piece;
-      if (split_k_ > 1) {
-        receive(piece, group);
-      } else {
-        select(piece, sums, group);
-      }
-      finish(piece, operands, group);
+    for (int group = block_.rank; group < groups(); group += kFewSets / kWarpTiles * split_k_) {
+      float values[kFewSets][4];
+      split_k_ > 1 ? receive(values, group) : select(values, sums, group);
+      finish<false>(values, group, split_k_);
     }
   }
 
  private:
-  __device__ int first_col() const { return (patch_.tiles.first + warp_ * kWarpTiles) * kTileRows; }
-  __device__ int col(int tile) const {
-    return first_col() + tile * kTileRows + block_.lane / 8 * Epilogue::kWidth;
-  }
-  __device__ int token(int group) const {
-    return group * kMmaTokens + block_.lane % 4 * 2 + block_.lane / 4 % 2;
-  }
-  __device__ bool exists(int group, int tile) const {
-    return token(group) >= patch_.borrowed && token(group) < patch_.tokens.count &&
-           col(tile) < epilogue_.n;
+  __device__ int groups() const { return ceil_div(task_.tokens.count, kMmaTokens); }
+  __device__ int first_col() const { return (task_.tiles.first + warp_ * kWarpTiles) * kTileRows; }
+
+  // Set `i * kWarpTiles + tile` is that tile's fragment for the group `first + i * step`.
+  template <bool kVectors, int kSets>
+  __device__ __forceinline__ void finish(float (&values)[kSets][4], int first, int step) const {
+    const int first_token = first * kMmaTokens + block_.lane % 4 * 2 + block_.lane / 4 % 2;
+    const int lane_col = first_col() + block_.lane / 8 * Epilogue::kWidth;
+    epilogue_.finish<T, kVectors>(values, [&](int set) {
+      const int token = first_token + set / kWarpTiles * step * kMmaTokens;
+      const int col = lane_col + set % kWarpTiles * kTileRows;
+      const bool has_col = col < epilogue_.n;
+      return Epilogue::Place{task_.tokens.first + min(token, task_.tokens.count - 1),
+                             has_col ? col : 0,
+                             has_col && token >= task_.borrowed && token < task_.tokens.count};
+    });
   }
 
   // Lanes of adjacent pairs of rows trade one token's sums for the other's.
-  __device__ __forceinline__ float4 fragment(const Sums& sums, int group, int tile) const {
-    constexpr float kFactor = ScalingDecoder<T, Shape::kBits>::kFactor;
+  __device__ __forceinline__ float4 fragment(const Sums& sums, int group, int tile,
+                                             bool second) const {
+    constexpr float kFactor = BatchOperands<Shape>::kFactor;
     const float* four = &sums[tile][4 * group];
-    const bool second = block_.lane / 4 % 2 == 1;
     const float even = __shfl_xor_sync(~0U, second ? four[0] : four[1], 4);
     const float odd = __shfl_xor_sync(~0U, second ? four[2] : four[3], 4);
     const float4 sum =
@@ -93,32 +99,35 @@ class BatchStore {
     return {sum.x * kFactor, sum.y * kFactor, sum.z * kFactor, sum.w * kFactor};
   }
 
-  // The common case, in straight-line code.
-  __device__ __forceinline__ void store_plain(const Sums& sums) const {
-    uint64_t biases[kWarpTiles] = {};
+  template <int kSets>
+  __device__ __forceinline__ void read(float (&values)[kSets][4], const Sums& sums,
+                                       int group) const {
+    // Unless pinned, every fragment's first step would be made ahead of the loop, and spill.
+    const bool second = ptx::pinned(block_.lane / 4 % 2) == 1;
 #pragma unroll
-    for (int tile = 0; tile < kWarpTiles; ++tile) {
-      if (col(tile) < epilogue_.n) biases[tile] = epilogue_.plain_bias(col(tile));
-    }
-    uint16_t* row = epilogue_.out.at(patch_.tokens.first + token(0), 0);
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group, row += kMmaTokens * epilogue_.out.stride) {
-#pragma unroll
-      for (int tile = 0; tile < kWarpTiles; ++tile) {
-        const float4 sum = fragment(sums, group, tile);
-        const uint64_t results =
-            Epilogue::plain_results<T>({sum.x, sum.y, sum.z, sum.w}, biases[tile]);
-        if (exists(group, tile)) *reinterpret_cast<uint64_t*>(row + col(tile)) = results;
-      }
+    for (int set = 0; set < kSets; ++set) {
+      *reinterpret_cast<float4*>(values[set]) =
+          fragment(sums, group + set / kWarpTiles, set % kWarpTiles, second);
     }
   }
 
-  // Registers cannot be indexed, so each piece is tested for in turn.
-  __device__ __forceinline__ void select(Piece& piece, const Sums& sums, int first_group) const {
+  // Registers cannot be indexed. Either the sums that are left move to the front ...
+  template <int kSets>
+  __device__ __forceinline__ static void drop(Sums& sums) {
+    constexpr int kDropped = 4 * kSets / kWarpTiles;
 #pragma unroll
-    for (int first = 0; first < kGroups; first += kPieceGroups) {
-      if (first != first_group) continue;
-      for_each_fragment([&](int i, int tile) { piece[i][tile] = fragment(sums, first + i, tile); });
+    for (auto& tile_sums : sums) {
+#pragma unroll
+      for (int i = kDropped; i < 4 * kGroups; ++i) tile_sums[i - kDropped] = tile_sums[i];
+    }
+  }
+
+  // ... or each group is tested for in turn.
+  __device__ __forceinline__ void select(float (&values)[kFewSets][4], const Sums& sums,
+                                         int group) const {
+#pragma unroll
+    for (int first = 0; first < kGroups; first += kFewSets / kWarpTiles) {
+      if (first == group) read(values, sums, first);
     }
   }
 
@@ -126,14 +135,8 @@ class BatchStore {
 
   // An inbox holds [turn][sender] groups.
   __device__ __forceinline__ void send(const Sums& sums) const {
-    const int groups = ceil_div(patch_.tokens.count, kMmaTokens);
-    if (ptx::elect_one()) {
-      ptx::mbarrier_expect(inbox().full(), (groups - block_.rank + split_k_ - 1) / split_k_ *
-                                               split_k_ * kGroupBytes);
-    }
-    __syncwarp();
-    // The inboxes lie over the ring, which every warp of the cluster must have left.
-    cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
+    // Past the wait, every block's barriers are set up, and its inboxes are free.
+    if (block_.plan.inboxes_cover_ring()) cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
     cuda::ptx::barrier_cluster_wait();
 
     ptx::SharedAddress target = inbox().data + block_.rank * kGroupBytes + 16 * block_.lane;
@@ -142,8 +145,9 @@ class BatchStore {
     for (int group = 0; group < kGroups; ++group) {
 #pragma unroll
       for (int tile = 0; tile < kWarpTiles; ++tile) {
-        const float4 sum = fragment(sums, group, tile);
-        if (group < groups)
+        const float4 sum = fragment(sums, group, tile, block_.lane / 4 % 2 == 1);
+        if (owner == block_.rank) ptx::shared_at<float4>(target + tile * kFragmentBytes) = sum;
+        if (owner != block_.rank && group < groups())
           ptx::send_to_block(owner, target + tile * kFragmentBytes, sum, inbox().full());
       }
       if (++owner == split_k_) {
@@ -154,61 +158,29 @@ class BatchStore {
     ptx::mbarrier_wait(inbox().full(), 0);
   }
 
-  __device__ __forceinline__ void receive(Piece& piece, int first_group) const {
+  __device__ __forceinline__ void receive(float (&values)[kFewSets][4], int group) const {
     const ptx::SharedAddress first =
-        inbox().data + (first_group - block_.rank) * kGroupBytes + 16 * block_.lane;
-    for_each_fragment([&](int i, int tile) { piece[i][tile] = {}; });
+        inbox().data + (group - block_.rank) * kGroupBytes + 16 * block_.lane;
+    auto* sums = reinterpret_cast<float4*>(values);
+#pragma unroll
+    for (int set = 0; set < kFewSets; ++set) sums[set] = {};
 #pragma unroll 2
     for (int sender = 0; sender < split_k_; ++sender) {
-      for_each_fragment([&](int i, int tile) {
-        // Groups that do not exist read the first one again.
-        const int turn = (first_group + i * split_k_) * kMmaTokens < patch_.tokens.count ? i : 0;
-        const int offset = (turn * split_k_ + sender) * kGroupBytes + tile * kFragmentBytes;
-        piece[i][tile] = add(piece[i][tile], ptx::shared_at<float4>(first + offset));
-      });
-    }
-  }
-
-  __device__ __forceinline__ void locate(Places& places, int first_group) const {
-    for_each_fragment([&](int i, int tile) {
-      const int group = first_group + i * split_k_;
-      const bool real = exists(group, tile);
-      places[i * kWarpTiles + tile] = {patch_.tokens.first + (real ? token(group) : 0),
-                                       real ? col(tile) : 0, real};
-    });
-  }
-
-  __device__ __forceinline__ void load(Operands& operands, int first_group) const {
-    if (!epilogue_.has_operands()) return;
-    Places places;
-    locate(places, first_group);
-    epilogue_.vectors ? epilogue_.load<true>(operands, places)
-                      : epilogue_.load<false>(operands, places);
-  }
-
-  __device__ __forceinline__ void finish(const Piece& piece, const Operands& operands,
-                                         int first_group) const {
-    float values[kPieceFragments][Epilogue::kWidth];
-    for_each_fragment([&](int i, int tile) {
-      *reinterpret_cast<float4*>(values[i * kWarpTiles + tile]) = piece[i][tile];
-    });
-    epilogue_.compute<T>(values, operands);
-    Places places;
-    locate(places, first_group);
-    epilogue_.vectors ? epilogue_.store<T, true>(values, places)
-                      : epilogue_.store<T, false>(values, places);
-  }
-
-  template <class Function>
-  __device__ __forceinline__ static void for_each_fragment(const Function& function) {
 #pragma unroll
-    for (int i = 0; i < kPieceFragments; ++i) function(i / kWarpTiles, i % kWarpTiles);
+      for (int set = 0; set < kFewSets; ++set) {
+        // Groups that do not exist read the first one again.
+        const int turn = group + set / kWarpTiles * split_k_ < groups() ? set / kWarpTiles : 0;
+        const int offset =
+            (turn * split_k_ + sender) * kGroupBytes + set % kWarpTiles * kFragmentBytes;
+        sums[set] = add(sums[set], ptx::shared_at<float4>(first + offset));
+      }
+    }
   }
 
   const BatchBlock<Shape>& block_;
   const Epilogue& epilogue_ = block_.problem.epilogue;
   const int split_k_ = block_.plan.choice.split_k;
-  Patch patch_;
+  const Task& task_;
   int warp_;
 };
 

@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "formats/number.h"
+#include "runtime/cpu_vectors.h"
 #include "runtime/dispatch.h"
 
 namespace nybble::gemm {
@@ -16,7 +17,7 @@ namespace {
 constexpr int kJobTiles = 6;
 constexpr int kJobTokens = 4;
 
-using Floats = float __attribute__((vector_size(kCellBytes * sizeof(float))));
+static_assert(kCellBytes == kLanes);
 using Ints = int32_t __attribute__((vector_size(kCellBytes * sizeof(int32_t))));
 
 template <class T, int kBits, int kTokens>
@@ -26,17 +27,17 @@ class Job {
       : problem_(problem), tiles_(tiles), first_token_(first_token) {}
 
   NYBBLE_HD void run() {
-    for (int chunk = 0; chunk < problem_.layout.chunks; ++chunk) {
+    for (int chunk = 0; chunk < problem_.weight.layout.chunks; ++chunk) {
       load_x(chunk);
       for (int tile = 0; tile < tiles_.count; ++tile) {
         const uint8_t* codes =
-            problem_.weight + problem_.layout.codes_at(chunk, tiles_.first + tile);
+            problem_.weight.data + problem_.weight.layout.codes_at(chunk, tiles_.first + tile);
         const uint8_t* params =
-            problem_.weight + problem_.layout.params_at(chunk, tiles_.first + tile);
+            problem_.weight.data + problem_.weight.layout.params_at(chunk, tiles_.first + tile);
         for (int row = 0; row < kTileRows; row += 2) {
           // The next chunk is too far away for the processor to foresee.
           for (int byte = 0; byte < block_code_bytes(kBits) / kTilePairs; byte += 64) {
-            __builtin_prefetch(codes + problem_.layout.codes_at(1, 0) +
+            __builtin_prefetch(codes + problem_.weight.layout.codes_at(1, 0) +
                                row / 2 * block_code_bytes(kBits) / kTilePairs + byte);
           }
           multiply_pair(&sums_[tile * kTileRows + row], row, codes, params);
@@ -73,7 +74,7 @@ class Job {
 
   NYBBLE_HD void multiply_pair(Floats (*sums)[kTokens], int row, const uint8_t* codes,
                                const uint8_t* params) const {
-    const Layout& layout = problem_.layout;
+    const Layout& layout = problem_.weight.layout;
     Floats pair[2][kTokens];
     for (int odd = 0; odd < 2; ++odd) std::copy_n(sums[odd], kTokens, pair[odd]);
     Floats scale[2] = {};
@@ -116,10 +117,7 @@ class Job {
     for (int token = 0; token < kTokens; ++token) {
       for (int row = 0; row < tiles_.count * kTileRows; row += Epilogue::kWidth) {
         float totals[Epilogue::kWidth];
-        for (int i = 0; i < Epilogue::kWidth; ++i) {
-          const Floats& sum = sums_[row + i][token];
-          totals[i] = (sum[0] + sum[4] + (sum[2] + sum[6])) + (sum[1] + sum[5] + (sum[3] + sum[7]));
-        }
+        for (int i = 0; i < Epilogue::kWidth; ++i) totals[i] = add_lanes(sums_[row + i][token]);
         epilogue.finish<T>(first_token_ + token, tiles_.first * kTileRows + row, totals);
       }
     }
@@ -132,30 +130,14 @@ class Job {
   Floats sums_[kJobTiles * kTileRows][kTokens] = {};
 };
 
-template <class T, int kBits, int kTokens>
-#ifdef __x86_64__
-__attribute__((target("avx2,fma")))
-#endif
-void run_job_wide(const Problem& problem, Range tiles, int64_t first_token) {
-  Job<T, kBits, kTokens>(problem, tiles, first_token).run();
-}
-
-bool has_wide_vectors() {
-#ifdef __x86_64__
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-#else
-  return true;
-#endif
-}
-
 template <class T>
 void run_job(const Problem& problem, Range tiles, int64_t first_token) {
   const int count = static_cast<int>(std::min<int64_t>(kJobTokens, problem.m - first_token));
-  dispatch<4, 8>(problem.layout.bits, [&](auto bits) {
+  dispatch<4, 8>(problem.weight.layout.bits, [&](auto bits) {
     constexpr int kBits = decltype(bits)::value;
     if (has_wide_vectors()) {
       dispatch<1, 2, 3, kJobTokens>(count, [&](auto tokens) {
-        run_job_wide<T, kBits, decltype(tokens)::value>(problem, tiles, first_token);
+        run_wide<Job<T, kBits, decltype(tokens)::value>>(problem, tiles, first_token);
       });
     } else {
       for (int i = 0; i < count; ++i) Job<T, kBits, 1>(problem, tiles, first_token + i).run();
@@ -166,10 +148,10 @@ void run_job(const Problem& problem, Range tiles, int64_t first_token) {
 }  // namespace
 
 void run_on_cpu(const Problem& problem) {
-  const int runs = ceil_div(problem.layout.tiles, kJobTiles);
-  const EvenSplit tiles = EvenSplit::of(problem.layout.tiles, runs);
+  const int runs = ceil_div(problem.weight.layout.tiles, kJobTiles);
+  const EvenSplit tiles = EvenSplit::of(problem.weight.layout.tiles, runs);
   const int64_t token_groups = ceil_div(problem.m, kJobTokens);
-  const auto run = problem.dtype == DType::kFloat16 ? run_job<Float16> : run_job<BFloat16>;
+  const auto run = problem.weight.dtype == DType::kFloat16 ? run_job<Float16> : run_job<BFloat16>;
   // Adjacent jobs share their weights, which therefore stay in the cache.
 #pragma omp parallel for schedule(static)
   for (int64_t job = 0; job < runs * token_groups; ++job) {

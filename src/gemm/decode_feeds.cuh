@@ -9,10 +9,12 @@
 namespace nybble::gemm {
 
 /// Copies every `plan.feeders`-th chunk. It starts before the previous kernel has ended.
+template <int kBits>
 __device__ __forceinline__ void feed_weights(const DecodeBlock& block, int feeder) {
   const DecodePlan& plan = block.plan;
   const int stride = plan.feeders;
-  WeightCursor weights(block.problem, block.tiles, block.chunks.first + feeder, stride, true);
+  WeightCursor<kBits, DecodePlan::kBoxTiles> weights(block.params, block.tiles,
+                                                     block.chunks.first + feeder, stride, true);
   const auto copy = [&](RingSlot slot) {
     weights.copy(slot.data, slot.data + weights.code_bytes(), slot.full());
   };
@@ -26,6 +28,7 @@ __device__ __forceinline__ void feed_weights(const DecodeBlock& block, int feede
     __syncwarp();
   }
 
+  weights.start(plan.prefetched_chunks);
   int chunk = feeder;
   const int lag = plan.slots_in_flight * RingLayout::kBarrierBytes;
 #pragma unroll 1
@@ -55,6 +58,7 @@ __device__ __forceinline__ void feed_x(const DecodeBlock& block) {
     copy_x(block.params, slot, slab, {0, plan.tokens});
     __syncwarp();
     ptx::mbarrier_arrive_once(block.started(), slab == first);
+    if (block.params.follows_gather) cudaTriggerProgrammaticLaunchCompletion();
   }
 }
 

@@ -1,4 +1,4 @@
-// Weight-only GEMM for up to 16 tokens on Hopper, with the weights as mma.sync's A operand.
+// GEMM for up to 16 tokens on Hopper, with the weights as mma.sync's A operand.
 //
 //   cluster   a run of tiles (output channels), over all of k
 //   block     the cluster's tiles over a run of chunks
@@ -26,7 +26,7 @@ template <class Product, int kTiles>
 __device__ __forceinline__ void multiply(const DecodeBlock& block, int team, int first_tile) {
   constexpr int kCodeBytes = Product::kCodeBytes;
   const DecodePlan& plan = block.plan;
-  const Layout& layout = block.problem.layout;
+  const Layout& layout = block.problem.weight.layout;
   const int param_bytes = ptx::warp_uniform(layout.param_bytes());
   const int first_codes = first_tile * kCodeBytes;
   const int first_params = block.tiles.count * kCodeBytes + first_tile * param_bytes;
@@ -78,10 +78,13 @@ template <class Product>
 __global__ void __launch_bounds__(kDecodeThreads, 2)
     decode_kernel(const __grid_constant__ Params<DecodePlan> params) {
   extern __shared__ __align__(1024) char shared[];
-  cudaTriggerProgrammaticLaunchCompletion();
   const DecodeBlock block(params, shared);
   const DecodePlan& plan = params.plan;
   const int warp = ptx::warp_uniform(threadIdx.x / 32);
+
+  // An SM has room for one gather beside two blocks. The next one must not start until this one has
+  // ended, or its blocks would crowd onto the first SMs to come free.
+  if (!params.follows_gather) cudaTriggerProgrammaticLaunchCompletion();
 
   // A block without tiles keeps its place, or two blocks of a later kernel could share its SM.
   if (block.tiles.count == 0) return cudaGridDependencySynchronize();
@@ -107,7 +110,8 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
   } else {
     ptx::shrink_registers<32>();
     const DecodeBlock block(params, shared);
-    if (warp < kTeamedWarps + plan.feeders) feed_weights(block, warp - kTeamedWarps);
+    if (warp < kTeamedWarps + plan.feeders)
+      feed_weights<Product::kBits>(block, warp - kTeamedWarps);
     if (warp == kXWarp) feed_x(block);
     if (warp == kSpareWarp) warm_epilogue(block);
   }

@@ -9,6 +9,7 @@ namespace {
 // Measured on an H100. docs/architecture.md says how they shape the kernel.
 constexpr float kXBytesPerUs = 26e3F;     // To one SM, while all the others load x too.
 constexpr int kInFlightBytes = 24 << 10;  // An SM's share of what keeps the memory busy.
+constexpr int kPrefetchBytes = 32 << 10;  // And of what it can read between two kernels.
 
 // Up to this size a block's time is latency, to which every request in the memory's queues adds.
 constexpr int kShortRunBytes = 140 << 10;
@@ -51,9 +52,15 @@ bool lay_out_shared_memory(DecodePlan& plan, const Block& block, const Layout& l
 // Whatever else an SM reads waits behind the weights in flight, so a block that is still waiting
 // for the previous kernel asks for no more than the memory needs. It starts just as that kernel
 // loads its x, and a short run that must refill its ring holds back for that too.
-void schedule_first_fill(DecodePlan& plan, const Block& block) {
+void schedule_first_fill(DecodePlan& plan, const Block& block, const Layout& layout) {
   plan.feeders = std::min(plan.teams.count, 2);
   const int turn_bytes = plan.feeders * plan.weights.slot_bytes;
+  if (layout.is_dense()) {
+    plan.slots_in_flight = plan.weights.slots;
+    plan.prefetched_chunks =
+        std::min(ceil_div(kPrefetchBytes, turn_bytes), block.chunks / plan.feeders);
+    return;
+  }
   plan.slots_in_flight = plan.feeders * std::max(1, (kInFlightBytes + turn_bytes / 2) / turn_bytes);
   const bool refills = plan.weights.slots < block.chunks;
   if (refills && block.weight_bytes <= kShortRunBytes && plan.tokens > 2) {
@@ -78,7 +85,10 @@ float estimate_cost(const DecodePlan& plan, const Block& block, const Layout& la
   const float stalls = plan.weights.slots < block.chunks
                            ? 2.4F * real(plan.teams.count) / real(plan.weights.slots)
                            : 0;
-  return std::max(stream, 1.3F + multiply) + 0.55F * multiply + stalls + (split_k > 1 ? 0.2F : 0);
+  const float exchange = split_k > 1 ? 0.2F : 0;
+  if (layout.is_dense())
+    return std::max(stream, 1.3F + multiply / 2) + 0.2F * multiply + 0.3F * stalls + exchange;
+  return std::max(stream, 1.3F + multiply) + 0.55F * multiply + stalls + exchange;
 }
 
 }  // namespace
@@ -95,7 +105,7 @@ std::optional<DecodePlan> make_decode_plan(DecodeChoice choice, const Layout& la
   // One block for each SM. Only the widest team may take several waves of them, and it does so
   // when its tiles overflow its registers or a ring of three slots.
   const int wave = gpu.sms >> plan.log2_split_k;
-  const int most_tiles = std::min(choice.team_warps * kMaxWarpTiles, layout.bits == 4 ? 32 : 16);
+  const int most_tiles = std::min(choice.team_warps * kMaxWarpTiles, 128 / layout.bits);
   const int waves = ceil_div(layout.tiles, wave * most_tiles);
   if (waves > 1 && (plan.teams.count > 1 || choice.split_k > 1 || gpu.is_capped))
     return std::nullopt;
@@ -110,7 +120,7 @@ std::optional<DecodePlan> make_decode_plan(DecodeChoice choice, const Layout& la
   // Two blocks leave room for a third that has no shared memory of its own, such as a gather.
   const int budget = (gpu.shared_bytes_per_sm - 3 * kReservedSharedBytes) / 2;
   if (!lay_out_shared_memory(plan, block, layout, budget)) return std::nullopt;
-  schedule_first_fill(plan, block);
+  schedule_first_fill(plan, block, layout);
   plan.cost = estimate_cost(plan, block, layout, gpu);
   return plan;
 }

@@ -21,6 +21,8 @@ struct DecodeChoice {
 };
 
 struct DecodePlan {
+  static constexpr int kBoxTiles = 1;  ///< In one copy of an unquantized weight.
+
   DecodeChoice choice;
   int clusters = 0;
   int tokens = 0;
@@ -35,9 +37,10 @@ struct DecodePlan {
   Slabs slabs;
 
   // How the weights' ring is filled before the previous kernel has ended.
-  int feeders = 0;          ///< Warps that copy weights, taking chunks in turn.
-  int delay_clocks = 0;     ///< Before the first copy.
-  int slots_in_flight = 0;  ///< At most.
+  int feeders = 0;            ///< Warps that copy weights, taking chunks in turn.
+  int delay_clocks = 0;       ///< Before the first copy.
+  int slots_in_flight = 0;    ///< At most.
+  int prefetched_chunks = 0;  ///< By each feeder, into L2, if the weight is unquantized.
 
   float cost = 0;  ///< Roughly microseconds. Good for comparing plans and no more.
 

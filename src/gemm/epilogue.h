@@ -4,45 +4,43 @@
 #include <cmath>
 #include <cstdint>
 
+#include "formats/quad.h"
 #include "gemm/activation.h"
 #include "nybble/linear.h"
 #include "runtime/host_device.h"
 
 namespace nybble::gemm {
 
-/// A matrix of 16-bit values with contiguous rows.
+/// A matrix with contiguous rows.
 struct Rows {
-  uint16_t* data = nullptr;
+  void* data = nullptr;
   int64_t stride = 0;
 
-  NYBBLE_HD uint16_t* at(int64_t row, int col) const { return data + row * stride + col; }
+  template <class T = uint16_t>
+  NYBBLE_HD T* at(int64_t row, int col) const {
+    return static_cast<T*>(data) + row * stride + col;
+  }
 };
 
 struct Epilogue {
-  /// Sums are finished this many at a time.
+  /// Sums are finished in sets of this many adjacent ones.
   static constexpr int kWidth = 4;
 
-  /// Where kWidth sums belong. `col` is a multiple of kWidth.
+  /// Where a set belongs. One that does not exist names a place that does, so that loads need no
+  /// branch.
   struct Place {
     int token = 0;
-    int col = 0;
-    bool exists =
-        true;  ///< If not, the rest names a place that does, so that loads need no branch.
-  };
-
-  /// The values that go with kWidth sums, 16 bits each.
-  struct Operands {
-    uint64_t bias = 0;
-    uint64_t residual = 0;
+    int col = 0;  ///< A multiple of kWidth.
+    bool exists = true;
   };
 
   Rows out;
   Rows bias;
   Rows residual;
   int n = 0;
-  bool vectors =
-      false;           ///< Whether n, the strides and the addresses suit accesses of kWidth values.
-  bool plain = false;  ///< `vectors`, with nothing but perhaps one row of bias.
+  bool vectors = false;  ///< Whether n, the strides and the addresses suit accesses of a whole set.
+  bool only_bias = false;  ///< Whether there is no step but, perhaps, one row of bias.
+  bool plain = false;      ///< Both of those.
   bool final_relu = false;
   Activation activation = Activation::kIdentity;
   Gate gate = Gate::kNone;
@@ -51,127 +49,28 @@ struct Epilogue {
 
   NYBBLE_HD bool has_operands() const { return bias.data != nullptr || residual.data != nullptr; }
 
-#ifdef __CUDACC__
-  // A `plain` epilogue takes just these two steps.
-  __device__ uint64_t plain_bias(int col) const {
-    return bias.data != nullptr ? read<kWidth, true>(bias.data + col, kWidth) : 0;
-  }
-
-  template <class T>
-  __device__ static uint64_t plain_results(const float (&sums)[kWidth], uint64_t biases) {
-    const auto value = [&](int i) { return sums[i] + field<T>(biases, i); };
-    return T::pair(value(0), value(1)) | uint64_t{T::pair(value(2), value(3))} << 32;
-  }
+  /// Finishes and stores sets of sums, which it overwrites. `place(set)` gives a set's Place.
+  ///
+  /// Each step runs over all the sets. That spares tests of the options, and lets loads overlap.
+  /// `kVectors` promises `vectors`, which halves the code.
+  template <class T, bool kVectors = false, int kSets, class Locate>
+  NYBBLE_HD void finish(float (&values)[kSets][kWidth], const Locate& place) const {
+    Pass<T, kVectors, kSets, Locate> pass{*this, values, place};
+#ifdef __CUDA_ARCH__
+    if (__builtin_expect(plain, true)) return pass.plain();
 #endif
-
-  // The steps below take several sets of sums at once. That spares tests of the options, and lets
-  // the loads and arithmetic of the sets overlap. `kVectors` promises `vectors`.
-
-  template <bool kVectors, int kSets>
-  NYBBLE_HD void load(Operands (&operands)[kSets], const Place (&places)[kSets]) const {
-    const auto each = [&](const auto& function) {
-      NYBBLE_UNROLL
-      for (int set = 0; set < kSets; ++set)
-        function(operands[set], places[set].token, places[set].col);
-    };
-    if (bias.data != nullptr && gate != Gate::kHalves) {
-      each([&](Operands& to, int64_t token, int col) {
-        to.bias = read<kWidth, kVectors>(bias.at(token, col), n - col);
-      });
-    } else if (bias.data != nullptr) {
-      each([&](Operands& to, int64_t token, int col) {
-        const uint64_t gates = read<2, kVectors>(bias.at(token, col / 2), (n - col) / 2);
-        const uint64_t ups = read<2, kVectors>(bias.at(token, (n + col) / 2), (n - col) / 2);
-        to.bias = (gates & 0xffff) | (ups & 0xffff) << 16 | gates >> 16 << 32 | ups >> 16 << 48;
-      });
-    }
-    if (residual.data != nullptr && gate == Gate::kNone) {
-      each([&](Operands& to, int64_t token, int col) {
-        to.residual = read<kWidth, kVectors>(residual.at(token, col), n - col);
-      });
-    } else if (residual.data != nullptr) {
-      each([&](Operands& to, int64_t token, int col) {
-        to.residual = read<2, kVectors>(residual.at(token, col / 2), (n - col) / 2);
-      });
-    }
+    pass.all();
   }
 
-  /// Turns sums into results. A gate leaves two of each four.
-  template <class T, int kSets>
-  NYBBLE_HD void compute(float (&values)[kSets][kWidth], const Operands (&operands)[kSets]) const {
-    const auto each = [&](int first, int step, const auto& function) {
-      NYBBLE_UNROLL
-      for (int set = 0; set < kSets; ++set) {
-        NYBBLE_UNROLL
-        for (int i = first; i < kWidth; i += step)
-          values[set][i] = function(values[set][i], set, i);
-      }
-    };
-    if (bias.data != nullptr)
-      each(0, 1, [&](float x, int set, int i) { return x + field<T>(operands[set].bias, i); });
-    with_activation(activation, [&](const auto& function) {
-      const auto apply = [&](float x, int /*set*/, int /*i*/) { return function(x); };
-      each(0, 2, apply);
-      if (gate == Gate::kNone) each(1, 2, apply);
-    });
-    if (gate != Gate::kNone) {
-      each(0, 1, [&](float x, int set, int i) {
-        return i < 2 ? values[set][2 * i % kWidth] * values[set][(2 * i + 1) % kWidth] : x;
-      });
-    }
-    if (residual_op == ResidualOp::kMultiply) {
-      each(0, 1, [&](float x, int set, int i) { return x * field<T>(operands[set].residual, i); });
-    } else if (residual.data != nullptr) {
-      each(0, 1, [&](float x, int set, int i) { return x + field<T>(operands[set].residual, i); });
-    }
-    if (final_relu) each(0, 1, [](float x, int /*set*/, int /*i*/) { return relu(x); });
-    if (clamp < INFINITY) {
-      each(0, 1, [&](float x, int /*set*/, int /*i*/) {
-        return fabsf(x) > clamp ? copysignf(clamp, x) : x;
-      });
-    }
-  }
-
-  /// Stores the results for the places that exist.
-  template <class T, bool kVectors, int kSets>
-  NYBBLE_HD void store(const float (&results)[kSets][kWidth], const Place (&places)[kSets]) const {
-    const auto each = [&](const auto& function) {
-      NYBBLE_UNROLL
-      for (int set = 0; set < kSets; ++set) {
-        if (places[set].exists) function(results[set], places[set].token, places[set].col);
-      }
-    };
-    if (gate == Gate::kNone) {
-      each([&](const auto& from, int64_t token, int col) {
-        write<T, kWidth, kVectors>(out.at(token, col), from, n - col);
-      });
-    } else {
-      each([&](const auto& from, int64_t token, int col) {
-        write<T, 2, kVectors>(out.at(token, col / 2), from, (n - col) / 2);
-      });
-    }
-  }
-
-  /// All three steps, for any `col` that is a multiple of kWidth.
+  /// The same for one set, at any `col` that is a multiple of kWidth.
   template <class T>
   NYBBLE_HD void finish(int64_t token, int col, const float (&sums)[kWidth]) const {
     if (col >= n) return;
-#ifdef __CUDA_ARCH__
-    if (__builtin_expect(plain, true)) {
-      *reinterpret_cast<uint64_t*>(out.at(token, col)) = plain_results<T>(sums, plain_bias(col));
-      return;
-    }
-#endif
     float values[1][kWidth] = {{sums[0], sums[1], sums[2], sums[3]}};
-    const Place places[] = {{static_cast<int>(token), col}};
-    Operands operands[1];
-    load<false>(operands, places);
-    compute<T>(values, operands);
-    store<T, false>(values, places);
+    finish<T>(values, [&](int /*set*/) { return Place{static_cast<int>(token), col}; });
   }
 
-  /// Calls `visit` with an address in each 32 bytes, or so, that `load` reads for a tile of 16
-  /// sums.
+  /// Calls `visit` with an address in each 32 bytes, or so, that go with a tile of 16 sums.
   template <class Visit>
   NYBBLE_HD void for_each_operand(int64_t token, int col, const Visit& visit) const {
     if (bias.data != nullptr && gate != Gate::kHalves) visit(bias.at(token, col));
@@ -179,39 +78,121 @@ struct Epilogue {
   }
 
  private:
-  template <class T>
-  NYBBLE_HD static float field(uint64_t values, int index) {
-    return T{static_cast<uint16_t>(values >> (16 * index))}.value();
+  template <class T, bool kOnlyVectors, int kSets, class Locate>
+  struct Pass;
+};
+
+template <class T, bool kOnlyVectors, int kSets, class Locate>
+struct Epilogue::Pass {
+  const Epilogue& options;
+  float (&values)[kSets][kWidth];
+  const Locate& place;
+  Quad<T> operands[kSets] = {};
+
+  NYBBLE_HD void plain() {
+    if (options.bias.data != nullptr) {
+      load<kWidth, true>({options.bias.data, 0});
+      update(0, 1, [](float x, float bias) { return x + bias; });
+    }
+    store<kWidth, true>();
   }
 
+  NYBBLE_HD void all() {
+    const bool gated = options.gate != Gate::kNone;
+    if (options.bias.data != nullptr) {
+      with_vectors([&]<bool kVectors>() {
+        options.gate == Gate::kHalves ? load_halves<kVectors>()
+                                      : load<kWidth, kVectors>(options.bias);
+      });
+      update(0, 1, [](float x, float bias) { return x + bias; });
+    }
+    if (options.residual.data != nullptr) {
+      with_vectors([&]<bool kVectors>() {
+        gated ? load<2, kVectors>(options.residual) : load<kWidth, kVectors>(options.residual);
+      });
+    }
+    with_activation(options.activation, [&](const auto& function) {
+      const auto apply = [&](float x, float /*operand*/) { return function(x); };
+      update(0, 2, apply);
+      if (!gated) update(1, 2, apply);
+    });
+    if (gated) {
+      for_each_set([&](int set, Place /*at*/) {
+        values[set][0] *= values[set][1];
+        values[set][1] = values[set][2] * values[set][3];
+      });
+    }
+    if (options.residual_op == ResidualOp::kMultiply) {
+      update(0, 1, [](float x, float residual) { return x * residual; });
+    } else if (options.residual.data != nullptr) {
+      update(0, 1, [](float x, float residual) { return x + residual; });
+    }
+    if (options.final_relu || options.clamp < INFINITY) {
+      const float low = options.final_relu ? 0 : -options.clamp;
+      update(0, 1, [&](float x, float /*operand*/) { return bounded(x, low, options.clamp); });
+    }
+    with_vectors(
+        [&]<bool kVectors>() { gated ? store<2, kVectors>() : store<kWidth, kVectors>(); });
+  }
+
+ private:
+  template <class Function>
+  NYBBLE_HD void with_vectors(const Function& function) const {
+#ifdef __CUDA_ARCH__
+    if (kOnlyVectors || options.vectors) return function.template operator()<true>();
+#endif
+    function.template operator()<false>();
+  }
+
+  template <class Function>
+  NYBBLE_HD void for_each_set(const Function& function) const {
+    NYBBLE_UNROLL
+    for (int set = 0; set < kSets; ++set) function(set, place(set));
+  }
+
+  template <class Function>
+  NYBBLE_HD void update(int first, int step, const Function& function) {
+    for_each_set([&](int set, Place /*at*/) {
+      NYBBLE_UNROLL
+      for (int i = first; i < kWidth; i += step)
+        values[set][i] = function(values[set][i], operands[set][i]);
+    });
+  }
+
+  // A matrix has kCount values for each set: two if it is half as wide as the sums.
   template <int kCount>
-  using Word = std::conditional_t<kCount == 4, uint64_t, uint32_t>;
+  NYBBLE_HD static int narrowed(int cols) {
+    return cols >> (kCount == 2 ? 1 : 0);
+  }
 
   template <int kCount, bool kVectors>
-  NYBBLE_HD uint64_t read(const uint16_t* source, int available) const {
-#ifdef __CUDA_ARCH__
-    if (kVectors || vectors) return *reinterpret_cast<const Word<kCount>*>(source);
-#endif
-    uint64_t values = 0;
-    for (int i = 0; i < kCount; ++i) {
-      if (i < available) values |= uint64_t{source[i]} << (16 * i);
-    }
-    return values;
+  NYBBLE_HD Quad<T> read(const Rows& rows, Place at, int first_col = 0) const {
+    return Quad<T>::template read<kCount, kVectors>(
+        rows.at<T>(at.token, first_col + narrowed<kCount>(at.col)),
+        narrowed<kCount>(options.n - at.col));
   }
 
-  template <class T, int kCount, bool kVectors>
-  NYBBLE_HD void write(uint16_t* target, const float (&values)[kWidth], int available) const {
-#ifdef __CUDA_ARCH__
-    if (vectors || kVectors) {
-      Word<kCount> word = T::pair(values[0], values[1]);
-      if constexpr (kCount == 4) word |= uint64_t{T::pair(values[2], values[3])} << 32;
-      *reinterpret_cast<Word<kCount>*>(target) = word;
-      return;
-    }
-#endif
-    for (int i = 0; i < kCount; ++i) {
-      if (i < available) target[i] = T::from(values[i]).bits;
-    }
+  template <int kCount, bool kVectors>
+  NYBBLE_HD void load(const Rows& rows) {
+    for_each_set([&](int set, Place at) { operands[set] = read<kCount, kVectors>(rows, at); });
+  }
+
+  template <bool kVectors>
+  NYBBLE_HD void load_halves() {
+    for_each_set([&](int set, Place at) {
+      operands[set] = Quad<T>::interleave(read<2, kVectors>(options.bias, at),
+                                          read<2, kVectors>(options.bias, at, options.n / 2));
+    });
+  }
+
+  template <int kCount, bool kVectors>
+  NYBBLE_HD void store() const {
+    for_each_set([&](int set, Place at) {
+      const Quad<T> results = Quad<T>::from(values[set]);
+      T* target = options.out.template at<T>(at.token, narrowed<kCount>(at.col));
+      if (at.exists)
+        results.template write<kCount, kVectors>(target, narrowed<kCount>(options.n - at.col));
+    });
   }
 };
 

@@ -1,9 +1,8 @@
 // The argument of a GPU kernel.
 #pragma once
 
-#include "gemm/batch_plan.h"
-#include "gemm/decode_plan.h"
-#include "gemm/portable_plan.h"
+#include "device/signals.h"
+#include "gemm/plan.h"
 #include "runtime/tensor_map.h"
 
 namespace nybble::gemm {
@@ -19,7 +18,13 @@ struct Params {
   Problem problem;
   Plan plan;
   XCopy x_copy = XCopy::kGather;
-  CUtensorMap x_map{};  ///< On Hopper.
+  bool follows_gather = false;  ///< Whether a gather of many blocks comes just before this kernel.
+  char* workspace = nullptr;
+  Signals signals{};
+
+  // On Hopper.
+  CUtensorMap x_map{};
+  CUtensorMap weight_map{};  ///< Of an unquantized weight.
 };
 
 // These pick a kernel's instance. Each kernel and dtype is compiled in a file of its own.
@@ -29,5 +34,7 @@ template <class T>
 void launch_instance(const Params<BatchPlan>& params, Device device, Stream stream);
 template <class T>
 void launch_instance(const Params<PortablePlan>& params, Device device, Stream stream);
+template <class T>
+void launch_instance(const Params<StripPlan>& params, Device device, Stream stream);
 
 }  // namespace nybble::gemm

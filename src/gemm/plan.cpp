@@ -9,64 +9,87 @@ float cost_of(const Plan& plan) {
   return std::visit([](const auto& chosen) { return chosen.cost; }, plan);
 }
 
-template <class Visit>
-void for_each_plan(const Layout& layout, int64_t m, const GpuInfo& gpu, const Visit& visit) {
-  if (gpu.backend == Backend::kPortable) {
-    for (const int team_warps : {1, 2, 4, 8}) {
-      if (const auto plan = make_portable_plan(team_warps, layout, m, gpu)) visit(*plan);
-    }
-    return;
-  }
+bool suits_hopper_kernels(const WeightForm& weight, const GpuInfo& gpu) {
+  return gpu.backend == Backend::kHopper && weight.is_direct && weight.layout.bits <= 16;
+}
 
+template <class Visit>
+void for_each_hopper_plan(const Layout& layout, int64_t m, const GpuInfo& gpu, const Visit& visit) {
   bool found = false;
   for (const int split_k : {1, 2, 8}) {
     if (m > kTeamedTokens || (split_k > 2 && layout.tiles > gpu.sms)) break;  // Pairs fill the GPU.
-    for (const int team_warps : {1, 2, 4, 8}) {
-      const auto plan = make_decode_plan({split_k, team_warps}, layout, m, gpu);
-      if (plan) visit(*plan);
-      found = found || plan;
-    }
+    for (const int team_warps : {1, 2, 4, 8})
+      found |= visit(make_decode_plan({split_k, team_warps}, layout, m, gpu));
   }
   if (found) return;
 
-  for (const int tokens : kBatchTokenChoices) {
-    for (const int warp_tiles : {1, 2}) {
-      for (int split_k = 1; split_k <= kMaxCluster; ++split_k) {
-        if (const auto plan = make_batch_plan({tokens, warp_tiles, split_k}, layout, m, gpu))
-          visit(*plan);
-      }
+  int tokens = 0;
+  for (const PatchSize patch : kPatchSizes) {
+    if (patch.tokens > tokens && tokens >= m) break;
+    tokens = patch.tokens;
+    if (4 * tokens < std::min<int64_t>(m, 512)) continue;  // Weights would be decoded too often.
+    for (int split_k = 1; split_k <= kMaxCluster; ++split_k) {
+      if (!visit(make_batch_plan({patch, split_k}, layout, m, gpu))) break;
     }
-    if (tokens >= m) break;
+    for (int helpers = 1; m > kTeamedTokens && helpers <= kMaxHelpers; ++helpers) {
+      if (!visit(make_batch_plan({patch, 1, helpers}, layout, m, gpu))) break;
+    }
   }
+}
+
+template <class Take>
+void for_each_plan(const WeightForm& weight, int64_t m, const GpuInfo& gpu, const Take& take) {
+  const auto visit = [&](const auto& plan) {
+    if (plan) take(*plan);
+    return plan.has_value();
+  };
+  if (suits_hopper_kernels(weight, gpu)) {
+    for_each_hopper_plan(weight.layout, m, gpu, visit);
+  } else if (weight.layout.is_dense()) {
+    take(make_strip_plan(weight, m, gpu));
+  } else {
+    for (const int team_warps : {1, 2, 4, 8})
+      visit(make_portable_plan(team_warps, weight.layout, m, gpu));
+  }
+  visit(make_blas_plan(weight, m, gpu));
 }
 
 }  // namespace
 
 GpuInfo capped(const GpuInfo& gpu, int max_sms) {
   if (max_sms == 0 || max_sms >= gpu.sms) return gpu;
-  GpuInfo smaller = gpu;
-  smaller.sms = max_sms;
-  smaller.is_capped = true;
+  GpuInfo fewer = gpu;
+  fewer.sms = max_sms;
+  fewer.is_capped = true;
   for (int size = 1; size <= kMaxCluster; ++size) {
-    smaller.clusters[size] = std::min(gpu.clusters[size], max_sms / size);
+    fewer.clusters[size] = std::min(gpu.clusters[size], max_sms / size);
   }
-  return smaller;
+  return fewer;
 }
 
-std::vector<Plan> all_plans(const Layout& layout, int64_t m, const GpuInfo& gpu) {
+std::vector<Plan> all_plans(const WeightForm& weight, int64_t m, const GpuInfo& gpu) {
   std::vector<Plan> plans;
-  for_each_plan(layout, m, gpu, [&](const auto& plan) { plans.emplace_back(plan); });
+  for_each_plan(weight, m, gpu, [&](const auto& plan) { plans.emplace_back(plan); });
   std::stable_sort(plans.begin(), plans.end(),
                    [](const Plan& a, const Plan& b) { return cost_of(a) < cost_of(b); });
   return plans;
 }
 
-Plan best_plan(const Layout& layout, int64_t m, const GpuInfo& gpu) {
+Plan best_plan(const WeightForm& weight, int64_t m, const GpuInfo& gpu, int64_t workspace_bytes) {
   std::optional<Plan> best;
-  for_each_plan(layout, m, gpu, [&](const auto& plan) {
-    if (!best || plan.cost < cost_of(*best)) best = plan;
+  for_each_plan(weight, m, gpu, [&](const auto& plan) {
+    if ((!best || plan.cost < cost_of(*best)) && needed_bytes(plan) <= workspace_bytes) best = plan;
   });
   return best.value();
+}
+
+int64_t needed_bytes(const Plan& plan) {
+  const auto* batch = std::get_if<BatchPlan>(&plan);
+  return batch != nullptr ? batch->workspace_bytes() : 0;
+}
+
+int64_t most_needed_bytes(const WeightForm& weight, int64_t m, const GpuInfo& gpu) {
+  return suits_hopper_kernels(weight, gpu) && m > kTeamedTokens ? batch_workspace_bytes(m, gpu) : 0;
 }
 
 std::ostream& operator<<(std::ostream& stream, const Plan& plan) {

@@ -1,4 +1,4 @@
-// Weight-only GEMM for sm_80 and newer, on mma.sync and cp.async alone.
+// GEMM on a packed weight for sm_80 and newer, on mma.sync and cp.async alone.
 //
 //   block   one patch after another: a run of tiles by up to 16 tokens, over all of k
 //   team    the patch over every `teams`-th chunk, in a pipeline of its own
@@ -22,26 +22,36 @@ class TeamCopier {
         tokens_(tokens),
         chunk_(plan_.teams.team_of(warp)),
         first_byte_(ptx::pinned(16 * (32 * plan_.teams.place_of(warp) + threadIdx.x % 32))) {
-    const Layout& layout = params.problem.layout;
+    const Layout& layout = params.problem.weight.layout;
     const int teams = plan_.teams.count;
     codes_ = {layout.codes_at(chunk_, tiles.first), ptx::pinned(layout.codes_at(teams, 0)),
               ptx::pinned(tiles.count * layout.code_bytes())};
     tile_params_ = {layout.params_at(chunk_, tiles.first),
                     ptx::pinned(layout.params_at(teams, 0) - layout.params_at(0, 0)),
                     ptx::pinned(tiles.count * layout.param_bytes())};
+
+    const Activations& x = params.problem.x;
+    const int token = first_byte_ / kChunkBytes;
+    const int col = first_byte_ % kChunkBytes / 2;
+    whole_chunks_ = ptx::pinned(params.x_copy == XCopy::kGather ? 0 : x.k / kChunkCols);
+    x_source_ = ptx::pinned(reinterpret_cast<uintptr_t>(x.rows.at(tokens.first + token, col)));
+    x_row_ = ptx::pinned(col / kSlabCols * plan_.slabs.rows + token);
+    x_rows_end_ = ptx::pinned(x_row_ - token + tokens.count);
   }
 
   __device__ __forceinline__ void copy_next(ptx::SharedAddress stage) {
-    if (chunk_ < params_.problem.layout.chunks) {
+    if (chunk_ < params_.problem.weight.layout.chunks) {
       copy_run(stage + plan_.codes_offset, codes_);
       copy_run(stage + plan_.params_offset, tile_params_);
-      copy_x(stage);
+      chunk_ < whole_chunks_ ? copy_x(stage) : gather_x(stage);
       chunk_ += plan_.teams.count;
     }
     ptx::cp_async_commit();
   }
 
  private:
+  static constexpr int kChunkBytes = 2 * kChunkCols;
+
   // The next bytes of the weight to copy, and how far on the ones after them are.
   struct Run {
     int64_t offset;
@@ -52,7 +62,7 @@ class TeamCopier {
   __device__ int team_bytes() const { return 16 * 32 * plan_.teams.warps; }
 
   __device__ void copy_run(ptx::SharedAddress target, Run& run) const {
-    const uint8_t* source = params_.problem.weight + run.offset;
+    const uint8_t* source = params_.problem.weight.data + run.offset;
 #pragma unroll 1
     for (int byte = first_byte_; byte < run.bytes; byte += 2 * team_bytes()) {
       ptx::cp_async_16(target + byte, source + byte);
@@ -62,35 +72,31 @@ class TeamCopier {
     run.offset += run.step;
   }
 
-  // Sixteen threads take a token. Columns past k become zeros.
+  // Sixteen threads take a token.
   __device__ void copy_x(ptx::SharedAddress target) const {
-    constexpr int kChunkBytes = 2 * kChunkCols;
-    const Activations& x = params_.problem.x;
-    const int col = first_byte_ % kChunkBytes / 2;
-    const int source_col = chunk_ * kChunkCols + col;
-    const int first = first_byte_ / kChunkBytes;
     const int step = team_bytes() / kChunkBytes;
-    const int bytes = 2 * max(0, min(8, x.k - source_col));
-    // A copy of part of a piece would still address all of it, perhaps past the end of x.
-    if (params_.x_copy == XCopy::kGather || bytes % 16 != 0) {
+    const int64_t stride = 2 * step * params_.problem.x.rows.stride;
+    const char* source = reinterpret_cast<const char*>(x_source_) + chunk_ * kChunkBytes;
+    const int byte = first_byte_ % kSlabRowBytes;
 #pragma unroll 1
-      for (int i = 0; i < 8; i += 2) {
-        const ColumnGather gather(x, source_col + i);
-#pragma unroll 1
-        for (int token = first; token < tokens_.count; token += step) {
-          ptx::shared_at<uint32_t>(target + plan_.slabs.offset(token, col + i)) =
-              gather(tokens_.first + token);
-        }
-      }
-      return;
+    for (int row = x_row_; row < x_rows_end_; row += 2 * step, source += 2 * stride) {
+      ptx::cp_async_16(target + slab_offset(row, byte), source);
+      if (row + step < x_rows_end_)
+        ptx::cp_async_16(target + slab_offset(row + step, byte), source + stride);
     }
-    const uint16_t* source = x.rows.at(tokens_.first + first, bytes > 0 ? source_col : 0);
-#pragma unroll
-    for (int i = 0; i < kTeamedTokens / 2; ++i, source += step * x.rows.stride) {
-      const int token = first + i * step;
-      if (i % 2 == 0 && i * step >= tokens_.count) break;
-      if (token < tokens_.count)
-        ptx::cp_async_16(target + plan_.slabs.offset(token, col), source, bytes);
+  }
+
+  // Columns past k become zeros.
+  __device__ void gather_x(ptx::SharedAddress target) const {
+    const int first_col = first_byte_ % kChunkBytes / 2;
+#pragma unroll 1
+    for (int col = first_col; col < first_col + 8; col += 2) {
+      const ColumnGather gather(params_.problem.x, chunk_ * kChunkCols + col);
+#pragma unroll 2
+      for (int token = first_byte_ / kChunkBytes; token < tokens_.count;
+           token += team_bytes() / kChunkBytes)
+        ptx::shared_at<uint32_t>(target + plan_.slabs.offset(token, col)) =
+            gather(tokens_.first + token);
     }
   }
 
@@ -101,6 +107,12 @@ class TeamCopier {
   int first_byte_;
   Run codes_;
   Run tile_params_;
+
+  // Of x: the chunks that need no gathering, and this thread's first piece in the first one.
+  int whole_chunks_;
+  uintptr_t x_source_;
+  int x_row_;
+  int x_rows_end_;
 };
 
 template <class Product>
@@ -108,7 +120,7 @@ __device__ __forceinline__ void multiply_patch(const Params<PortablePlan>& param
                                                ptx::SharedAddress shared, Range tiles, Range tokens,
                                                int warp) {
   const PortablePlan& plan = params.plan;
-  const Layout& layout = params.problem.layout;
+  const Layout& layout = params.problem.weight.layout;
   const int team = plan.teams.team_of(warp);
   const Range mine = plan.teams.share(warp, tiles.count);
   const auto stage = [&](unsigned step) {

@@ -11,7 +11,7 @@ void launch_instance(const Params<PortablePlan>& params, Device device, Stream s
                           .threads = 32 * kTeamedWarps,
                           .shared_bytes = params.plan.shared_bytes(),
                           .overlaps = false};
-  dispatch_product<T>(params.problem.layout, params.plan.tokens, [&]<class Product>() {
+  dispatch_product<T>(params.problem.weight.layout, params.plan.tokens, [&]<class Product>() {
     launch_kernel<portable_kernel<Product>>(shape, params, device, stream);
   });
 }

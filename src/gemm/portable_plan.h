@@ -10,7 +10,7 @@
 
 namespace nybble::gemm {
 
-inline constexpr int kPortableStages = 4;
+inline constexpr int kPortableStages = 3;
 
 struct PortablePlan {
   Teams teams;

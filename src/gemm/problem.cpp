@@ -1,58 +1,83 @@
 #include "gemm/problem.h"
 
 #include "formats/validate.h"
+#include "runtime/gpu.h"
 
 namespace nybble::gemm {
 namespace {
 
 constexpr Checker kCheck("linear");
 
-void check_operand(const char* name, const TensorView& view, std::initializer_list<int64_t> shape,
-                   const Weight& weight) {
-  kCheck.tensor(name, view, shape, {weight.spec.dtype}, weight.device);
+void check_operand(const char* name, const TensorView& view, const Shape& shape,
+                   const WeightOperand& weight) {
+  kCheck.tensor(name, view, shape, {weight.dtype}, weight.device);
   kCheck.contiguous_rows(name, view);
 }
 
 // A single row may claim any stride. It gets `single_stride`.
 Rows rows_of(const TensorView& view, int64_t single_stride = 0) {
-  return {static_cast<uint16_t*>(const_cast<void*>(view.data)),
+  return {const_cast<void*>(view.data),
           view.rank == 2 && view.shape[0] > 1 ? view.strides[0] : single_stride};
 }
 
-bool suits_vectors(const Rows& rows, int width) {
-  return reinterpret_cast<uintptr_t>(rows.data) % (width * sizeof(uint16_t)) == 0 &&
-         rows.stride % width == 0;
+WeightOperand operand_of(const Weight& weight) {
+  validate(kCheck, weight);
+  WeightOperand operand{WeightForm::of(weight.spec), static_cast<const uint8_t*>(weight.data),
+                        weight.spec.dtype, weight.device};
+  operand.paired = weight.spec.paired;
+  return operand;
 }
 
-void check_choices(const WeightSpec& spec, const LinearOptions& options) {
-  const auto check_enum = [](const char* name, auto value, auto last) {
-    kCheck.that(static_cast<unsigned>(value) <= static_cast<unsigned>(last), name, " is ",
-                static_cast<int>(value), ", which names no choice");
-  };
-  check_enum("activation", options.activation, Activation::kGeluTanh);
-  check_enum("gate", options.gate, Gate::kHalves);
-  check_enum("residual_op", options.residual_op, ResidualOp::kMultiply);
+WeightOperand operand_of(const TensorView& weight) {
+  kCheck.that(weight.rank == 2, "the weight has ", weight.rank, " dimensions, but must have 2");
+  const int64_t n = weight.shape[0];
+  const int64_t k = weight.shape[1];
+  kCheck.that(std::min(n, k) >= 1 && std::max(n, k) <= WeightSpec::kMaxExtent,
+              "the weight has shape [", n, ", ", k, "], but both must be from 1 to ",
+              WeightSpec::kMaxExtent);
+  kCheck.tensor("the weight", weight, {n, k}, {DType::kFloat16, DType::kBFloat16, DType::kFloat32},
+                weight.device);
+  require_backend(kCheck.op(), weight.device);
+
+  const int size = size_of(weight.dtype);
+  const int64_t row_stride = rows_of(weight, round_up(k, 8)).stride;
+  const int64_t col_stride = k > 1 ? weight.strides[1] : 1;
+  const bool suits_blas =
+      (col_stride == 1 && row_stride >= k) || (row_stride == 1 && col_stride >= n);
+  const WeightForm form{Layout::dense(n, k, 8 * size), static_cast<int>(n), static_cast<int>(k),
+                        col_stride == 1 && suits_copies(weight.data, size * row_stride, size * k) &&
+                            size * row_stride * n < int64_t{1} << 40,
+                        suits_blas && std::max(row_stride, col_stride) <= INT32_MAX};
+  return {form,         static_cast<const uint8_t*>(weight.data),
+          weight.dtype, weight.device,
+          row_stride,   col_stride};
+}
+
+void check_choices(const WeightOperand& weight, const LinearOptions& options) {
+  kCheck.choice("activation", options.activation, Activation::kGeluTanh);
+  kCheck.choice("gate", options.gate, Gate::kHalves);
+  kCheck.choice("residual_op", options.residual_op, ResidualOp::kMultiply);
   kCheck.that(options.clamp >= 0, "clamp is ", options.clamp, ", but must be at least 0");
-  kCheck.that(options.gate == Gate::kNone || spec.n % 2 == 0, "the weight has ", spec.n,
+  kCheck.that(options.gate == Gate::kNone || weight.n % 2 == 0, "the weight has ", weight.n,
               " rows, but a gate needs an even number");
-  kCheck.that(spec.paired || options.gate != Gate::kHalves,
+  kCheck.that(weight.paired || options.gate != Gate::kHalves,
               "gate is 'halves', but the weight is not paired: pair it once, before any call");
-  kCheck.that(!spec.paired || options.gate == Gate::kHalves,
+  kCheck.that(!weight.paired || options.gate == Gate::kHalves,
               "the weight is paired, so gate must be 'halves'");
   kCheck.that(options.residual || options.residual_op == ResidualOp::kAdd,
               "residual_op is 'multiply', but there is no residual");
 }
 
-Epilogue make_epilogue(int64_t m, const Weight& weight, const TensorView& out,
+Epilogue make_epilogue(int64_t m, const WeightOperand& weight, const TensorView& out,
                        const LinearOptions& options) {
-  const int64_t n = weight.spec.n;
+  const int64_t n = weight.n;
   const int divisor = options.gate == Gate::kNone ? 1 : 2;
   check_operand("out", out, {m, n / divisor}, weight);
   kCheck.writable("out", out);
-  Epilogue epilogue{.out = rows_of(out),
+  Epilogue epilogue{.out = rows_of(out, round_up(n, 8)),
                     .bias = {},
                     .residual = {},
-                    .n = static_cast<int>(n),
+                    .n = weight.n,
                     .final_relu = options.final_relu,
                     .activation = options.activation,
                     .gate = options.gate,
@@ -66,61 +91,74 @@ Epilogue make_epilogue(int64_t m, const Weight& weight, const TensorView& out,
   }
   if (const auto& residual = options.residual) {
     check_operand("residual", *residual, {m, n / divisor}, weight);
-    epilogue.residual = rows_of(*residual);
+    epilogue.residual = rows_of(*residual, round_up(n, 8));
     const bool in_place =
         residual->data == out.data && epilogue.residual.stride == epilogue.out.stride;
     if (!in_place) kCheck.disjoint("out", out, "residual", *residual);
   }
 
+  const auto suits_vectors = [&](const Rows& rows, int64_t width) {
+    return reinterpret_cast<uintptr_t>(rows.data) % (width * size_of(weight.dtype)) == 0 &&
+           rows.stride % width == 0;
+  };
   constexpr int kWidth = Epilogue::kWidth;
   epilogue.vectors = n % kWidth == 0 && suits_vectors(epilogue.bias, kWidth) &&
                      suits_vectors(epilogue.out, kWidth / divisor) &&
                      suits_vectors(epilogue.residual, kWidth / divisor);
-  epilogue.plain = epilogue.vectors && options.activation == Activation::kIdentity &&
-                   divisor == 1 && epilogue.bias.stride == 0 && !options.residual &&
-                   !options.final_relu && std::isinf(options.clamp);
+  epilogue.only_bias = options.activation == Activation::kIdentity && divisor == 1 &&
+                       epilogue.bias.stride == 0 && !options.residual && !options.final_relu &&
+                       std::isinf(options.clamp);
+  epilogue.plain = epilogue.vectors && epilogue.only_bias;
   return epilogue;
-}
-
-void check_workspace(const TensorView& x, const TensorView& out, const LinearOptions& options) {
-  const TensorView workspace = *options.workspace;
-  kCheck.tensor("workspace", workspace, {workspace.shape[0]}, {DType::kUInt8}, x.device);
-  kCheck.contiguous_rows("workspace", workspace);
-  kCheck.that(reinterpret_cast<uintptr_t>(workspace.data) % 16 == 0, "workspace is at ",
-              workspace.data, ", but must be at a multiple of 16");
-  kCheck.disjoint("workspace", workspace, "x", x);
-  kCheck.disjoint("workspace", workspace, "out", out);
-  if (options.bias) kCheck.disjoint("workspace", workspace, "bias", *options.bias);
-  if (options.residual) kCheck.disjoint("workspace", workspace, "residual", *options.residual);
 }
 
 }  // namespace
 
-Activations make_activations(const TensorView& x, const Weight& weight) {
-  validate(kCheck, weight);
-  const WeightSpec& spec = weight.spec;
-  kCheck.that(x.rank == 2, "x has ", x.rank, " dimensions, but must have 2");
-  kCheck.that(x.shape[1] == spec.k, "x has ", x.shape[1], " columns, but the weight has ", spec.k);
-  const int64_t m = x.shape[0];
-  kCheck.that(m >= 0 && m <= kMaxTokens, "x has ", m, " rows, but must have 0 to ", kMaxTokens);
-  check_operand("x", x, {m, spec.k}, weight);
-  return {rows_of(x, round_up(spec.k, 8)), static_cast<int>(spec.k),
-          static_cast<int>(spec.packed_k()), column_map(spec, weight.data)};
+WeightOperand make_weight(const LinearWeight& weight) {
+  return std::visit([](const auto& given) { return operand_of(given); }, weight);
 }
 
-Problem make_problem(const TensorView& x, const Weight& weight, const MutableTensorView& out,
+Problem make_product(const TensorView& x, const LinearWeight& weight) {
+  const WeightOperand operand = make_weight(weight);
+  const int k = operand.k;
+  kCheck.that(x.rank == 2, "x has ", x.rank, " dimensions, but must have 2");
+  kCheck.that(x.shape[1] == k, "x has ", x.shape[1], " columns, but the weight has ", k);
+  const int64_t m = x.shape[0];
+  kCheck.that(m >= 0 && m <= kMaxTokens, "x has ", m, " rows, but must have 0 to ", kMaxTokens);
+  check_operand("x", x, {m, k}, operand);
+
+  Activations activations{rows_of(x, round_up(k, 8)), k, k};
+  if (const auto* packed = std::get_if<Weight>(&weight)) {
+    activations.k = static_cast<int>(packed->spec.packed_k());
+    activations.columns = column_map(packed->spec, packed->data);
+  }
+  const int64_t size = size_of(x.dtype);
+  activations.is_direct = activations.columns == nullptr &&
+                          suits_copies(x.data, size * activations.rows.stride, size * k);
+  return {m, activations, operand, {}};
+}
+
+Problem make_problem(const TensorView& x, const LinearWeight& weight, const MutableTensorView& out,
                      const LinearOptions& options) {
-  const Activations activations = make_activations(x, weight);
-  check_choices(weight.spec, options);
-  const Epilogue epilogue = make_epilogue(x.shape[0], weight, out, options);
+  Problem problem = make_product(x, weight);
+  std::optional<TensorView> dense;
+  if (const auto* view = std::get_if<TensorView>(&weight)) {
+    dense = *view;
+    problem.weight.paired = options.gate == Gate::kHalves;
+  }
+  check_choices(problem.weight, options);
+  problem.epilogue = make_epilogue(problem.m, problem.weight, out, options);
   kCheck.disjoint("out", out, "x", x);
-  if (options.workspace) check_workspace(x, out, options);
-  return {x.shape[0],
-          weight.spec.dtype,
-          activations,
-          static_cast<const uint8_t*>(weight.data),
-          Layout::of(weight.spec),
-          epilogue};
+  if (dense) kCheck.disjoint("out", out, "the weight", *dense);
+  if (options.workspace) {
+    kCheck.workspace(*options.workspace, x.device,
+                     {{"x", x},
+                      {"the weight", dense},
+                      {"out", out},
+                      {"bias", options.bias},
+                      {"residual", options.residual}});
+  }
+  return problem;
 }
 
 }  // namespace nybble::gemm

@@ -59,8 +59,8 @@ class TeamSums {
 
   /// Runs the epilogue on this lane's totals for one of the weight's tiles.
   __device__ void store(const Epilogue& epilogue, Range tokens, int tile, float4 sum) const {
-    constexpr float kEven = Product::Decoder::kEvenFactor;
-    constexpr float kOdd = Product::Decoder::kOddFactor;
+    constexpr float kEven = Product::kEvenFactor;
+    constexpr float kOdd = Product::kOddFactor;
     const int token = warp_ % kTokenTiles * kMmaTokens + lane() % 4 * 2 + lane() / 16;
     if (token >= tokens.count) return;
     epilogue.finish<typename Product::Number>(

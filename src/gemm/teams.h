@@ -4,8 +4,8 @@
 
 #include <bit>
 
+#include "device/slabs.h"
 #include "gemm/problem.h"
-#include "gemm/x_slabs.h"
 
 namespace nybble::gemm {
 

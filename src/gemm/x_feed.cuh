@@ -30,7 +30,7 @@ __device__ __forceinline__ void copy_x(const Params<Plan>& params, RingSlot slot
             gather(tokens.first + token);
       }
     }
-    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);  // For wgmma.
+    ptx::fence_async_proxy();
     return ptx::mbarrier_arrive(slot.full());
   }
 

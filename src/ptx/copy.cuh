@@ -13,11 +13,30 @@ __device__ __forceinline__ void cp_async_16(SharedAddress target, const void* so
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
 }
 
-/// Copies `bytes`, which is 16 or 0, and fills up to 16 with zeros.
-__device__ __forceinline__ void cp_async_16(SharedAddress target, const void* source, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
-               "r"(bytes)
-               : "memory");
+/// Copies 4, 8 or 16 bytes if they are `wanted`, and else writes zeros. The source must exist
+/// anyway.
+template <int kBytes>
+__device__ __forceinline__ void cp_async_or_zero(SharedAddress target, const void* source,
+                                                 bool wanted) {
+  const int bytes = wanted ? kBytes : 0;
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+                 "r"(bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(target), "l"(source),
+                 "n"(kBytes), "r"(bytes)
+                 : "memory");
+  }
+}
+
+/// Makes this thread arrive once its copies so far have landed.
+__device__ __forceinline__ void cp_async_arrive(SharedAddress barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+__device__ __forceinline__ void cp_async_wait_all() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
 __device__ __forceinline__ void cp_async_commit() {
@@ -36,6 +55,46 @@ __device__ __forceinline__ void cp_async_tensor(SharedAddress target, const void
   cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_cluster, cuda::ptx::space_global,
                                   &shared_at<char>(target), map, corner,
                                   &shared_at<uint64_t>(barrier));
+}
+
+__device__ __forceinline__ void cp_async_tensor(SharedAddress target, const void* map,
+                                                const int32_t (&corner)[3], SharedAddress barrier,
+                                                uint64_t l2_policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(target),
+      "l"(map), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(barrier), "l"(l2_policy)
+      : "memory");
+}
+
+__device__ __forceinline__ void cp_async_tensor(SharedAddress target, const void* map,
+                                                const int32_t (&corner)[4], SharedAddress barrier,
+                                                uint64_t l2_policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(target),
+      "l"(map), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(corner[3]), "r"(barrier),
+      "l"(l2_policy)
+      : "memory");
+}
+
+/// Brings that box into L2.
+__device__ __forceinline__ void prefetch_tensor(const void* map, const int32_t (&corner)[4],
+                                                uint64_t l2_policy) {
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" ::"l"(
+          map),
+      "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(corner[3]), "l"(l2_policy)
+      : "memory");
+}
+
+__device__ __forceinline__ void prefetch_tensor(const void* map, const int32_t (&corner)[3],
+                                                uint64_t l2_policy) {
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;" ::"l"(
+          map),
+      "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "l"(l2_policy)
+      : "memory");
 }
 
 __device__ __forceinline__ void prefetch_tensor_map(const void* map) {

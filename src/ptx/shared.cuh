@@ -38,4 +38,11 @@ __device__ __forceinline__ void ldmatrix_x4(uint32_t (&matrices)[4], SharedAddre
                : "memory");
 }
 
+__device__ __forceinline__ void ldmatrix_x4_transposed(uint32_t (&matrices)[4], SharedAddress row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
+               : "r"(row)
+               : "memory");
+}
+
 }  // namespace nybble::ptx

@@ -6,7 +6,30 @@
 
 #include "ptx/shared.cuh"
 
+// Instructions from sm_90 on, and what stands in for them before.
+#if __CUDA_ARCH__ >= 900
+#define NYBBLE_ELECT "elect.sync _|p, 0xffffffff;"
+#define NYBBLE_WAIT "try_wait"
+#else
+#define NYBBLE_ELECT ".reg .u32 lane; mov.u32 lane, %%laneid; setp.eq.u32 p, lane, 0;"
+#define NYBBLE_WAIT "test_wait"
+#endif
+
 namespace nybble::ptx {
+
+// Dependent launch, for kernels that are also built for GPUs where nybble does not use it.
+
+__device__ __forceinline__ void start_next_kernel() {
+#if __CUDA_ARCH__ == 900
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ == 900
+  cudaGridDependencySynchronize();
+#endif
+}
 
 /// Waits until `threads` threads have reached barrier `id`. `__syncthreads` uses barrier 0.
 __device__ __forceinline__ void named_barrier(int id, int threads) {
@@ -18,7 +41,8 @@ __device__ __forceinline__ void named_barrier(int id, int threads) {
 __device__ __forceinline__ void mbarrier_wait(SharedAddress barrier, uint32_t phase) {
   asm volatile(
       "{ .reg .pred done;\n"
-      "again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
+      "again: mbarrier." NYBBLE_WAIT
+      ".parity.shared.b64 done, [%0], %1;\n"
       "@!done bra.uni again; }" ::"r"(barrier),
       "r"(phase)
       : "memory");
@@ -39,11 +63,11 @@ __device__ __forceinline__ void mbarrier_arrive(SharedAddress barrier) {
 /// One lane of a converged warp arrives, if `wanted`. There is no branch: inside a run of wgmma,
 /// one would make the compiler wait for every product in turn.
 __device__ __forceinline__ void mbarrier_arrive_once(SharedAddress barrier, bool wanted) {
-  asm volatile(
-      "{ .reg .pred p; elect.sync _|p, 0xffffffff; setp.ne.and.b32 p, %1, 0, p;\n"
-      "@p mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(barrier),
-      "r"(int{wanted})
-      : "memory");
+  asm volatile("{ .reg .pred p; " NYBBLE_ELECT
+               " setp.ne.and.b32 p, %1, 0, p;\n"
+               "@p mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(barrier),
+               "r"(int{wanted})
+               : "memory");
 }
 
 /// Arrives, and makes the phase also wait for copies of `bytes` in all.
@@ -51,6 +75,18 @@ __device__ __forceinline__ void mbarrier_expect(SharedAddress barrier, uint32_t 
   cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta,
                                        cuda::ptx::space_shared, &shared_at<uint64_t>(barrier),
                                        bytes);
+}
+
+/// The same without an arrival.
+__device__ __forceinline__ void mbarrier_add_bytes(SharedAddress barrier, uint32_t bytes) {
+  asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+/// Orders this thread's accesses of shared memory with those of tensor copies and wgmma.
+__device__ __forceinline__ void fence_async_proxy() {
+#if __CUDA_ARCH__ == 900
+  cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+#endif
 }
 
 /// A warpgroup gives up registers, down to `kCount` a thread.
@@ -69,9 +105,11 @@ __device__ __forceinline__ void grow_registers() {
 /// tells the compiler so, which spares each bulk copy a loop over the lanes.
 __device__ __forceinline__ bool elect_one() {
   uint32_t elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
-               : "=r"(elected));
+  asm volatile("{ .reg .pred p; " NYBBLE_ELECT " selp.u32 %0, 1, 0, p; }" : "=r"(elected));
   return elected != 0;
 }
 
 }  // namespace nybble::ptx
+
+#undef NYBBLE_ELECT
+#undef NYBBLE_WAIT

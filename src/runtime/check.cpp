@@ -13,27 +13,49 @@ std::string join(const Items& items, const char* separator) {
   return text;
 }
 
-std::span<const int64_t> shape_of(const TensorView& view) {
-  return std::span(view.shape).first(std::clamp(view.rank, 0, TensorView::kMaxRank));
-}
-
 bool is_empty(const TensorView& view) {
-  const auto shape = shape_of(view);
+  const Shape shape(view);
   return std::find(shape.begin(), shape.end(), 0) != shape.end();
 }
 
-// The bytes of a view with contiguous rows.
+struct Dimension {
+  int64_t size = 1;
+  int64_t stride = 0;  // In bytes.
+};
+
+// By rising stride. Those that span nothing come first, with a size of 1.
+auto dimensions_of(const TensorView& view) {
+  std::array<Dimension, TensorView::kMaxRank> dimensions;
+  for (int dim = 0; dim < view.rank; ++dim) {
+    if (view.shape[dim] > 1 && view.strides[dim] > 0)
+      dimensions[dim] = {view.shape[dim], view.strides[dim] * size_of(view.dtype)};
+  }
+  std::sort(dimensions.begin(), dimensions.end(),
+            [](Dimension a, Dimension b) { return a.stride < b.stride; });
+  return dimensions;
+}
+
+// Evenly spaced runs of bytes that cover a view.
 struct ByteRows {
   intptr_t begin;
-  int64_t rows;
+  int64_t rows = 1;
   int64_t width;
   int64_t pitch;
 
   explicit ByteRows(const TensorView& view)
-      : begin(reinterpret_cast<intptr_t>(view.data)),
-        rows(view.rank == 2 && view.strides[0] != 0 ? view.shape[0] : 1),
-        width(view.shape[view.rank - 1] * size_of(view.dtype)),
-        pitch(rows > 1 ? view.strides[0] * size_of(view.dtype) : width) {}
+      : begin(reinterpret_cast<intptr_t>(view.data)), width(size_of(view.dtype)), pitch(width) {
+    for (const auto [size, stride] : dimensions_of(view)) {
+      if (size == 1) continue;
+      if (rows > 1 && stride == rows * pitch) {
+        rows *= size;
+        continue;
+      }
+      width = end() - begin;
+      rows = stride > width ? size : 1;
+      if (rows == 1) width += (size - 1) * stride;
+      pitch = rows > 1 ? stride : width;
+    }
+  }
 
   intptr_t end() const { return begin + (rows - 1) * pitch + width; }
 
@@ -52,20 +74,28 @@ std::ostream& operator<<(std::ostream& stream, DType dtype) {
     case DType::kBFloat16: return stream << "bfloat16";
     case DType::kFloat32: return stream << "float32";
     case DType::kUInt8: return stream << "uint8";
+    case DType::kInt32: return stream << "int32";
+    case DType::kFloat8E4M3: return stream << "float8_e4m3fn";
   }
   return stream << "unknown";
 }
 
-void Checker::tensor(const char* name, const TensorView& view, std::initializer_list<int64_t> shape,
+std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
+  return stream << '[' << join(shape, ", ") << ']';
+}
+
+void Checker::tensor(const char* name, const TensorView& view, const Shape& shape,
                      std::initializer_list<DType> dtypes, Device device) const {
-  const auto given = shape_of(view);
-  if (!std::equal(given.begin(), given.end(), shape.begin(), shape.end())) {
-    fail(name, " has shape [", join(given, ", "), "], but must have [", join(shape, ", "), "]");
+  const Shape given(view);
+  if (view.rank != given.end() - given.begin() ||
+      !std::equal(given.begin(), given.end(), shape.begin(), shape.end())) {
+    fail(name, " has shape ", given, ", but must have ", shape);
   }
   if (std::find(dtypes.begin(), dtypes.end(), view.dtype) == dtypes.end()) {
     fail(name, " has dtype ", view.dtype, ", but must be ", join(dtypes, " or "));
   }
   that(view.device == device, name, " is on ", view.device, ", but must be on ", device);
+  for (const int64_t size : given) that(size >= 0, name, " has the negative size ", size);
   if (is_empty(view)) return;
   that(view.data != nullptr, name, " has a null data pointer");
   that(reinterpret_cast<uintptr_t>(view.data) % size_of(view.dtype) == 0, name, " is at ",
@@ -81,15 +111,55 @@ void Checker::contiguous_rows(const char* name, const TensorView& view) const {
        view.strides[last], " in its last dimension, but must have 1");
 }
 
+void Checker::aligned_rows(const char* name, const TensorView& view, int elements) const {
+  if (is_empty(view)) return;
+  const int bytes = elements * size_of(view.dtype);
+  that(reinterpret_cast<uintptr_t>(view.data) % bytes == 0, name, " is at ", view.data,
+       ", but must be at a multiple of ", bytes);
+  for (int dim = 0; dim < view.rank - 1; ++dim) {
+    that(view.shape[dim] == 1 || view.strides[dim] % elements == 0, name, " has stride ",
+         view.strides[dim], " in dimension ", dim, ", but must have a multiple of ", elements);
+  }
+}
+
+void Checker::results(std::initializer_list<Named> results,
+                      std::initializer_list<Named> inputs) const {
+  for (const Named* result = results.begin(); result != results.end(); ++result) {
+    if (!result->view) continue;
+    writable(result->name, *result->view);
+    for (const auto others : {std::span(result + 1, results.end()), std::span(inputs)}) {
+      for (const Named& other : others) {
+        if (other.view) disjoint(result->name, *result->view, other.name, *other.view);
+      }
+    }
+  }
+}
+
 void Checker::writable(const char* name, const TensorView& view) const {
   if (is_empty(view)) return;
-  const auto steps_over = [&](int outer, int inner) {
-    return (view.shape[inner] == 1 || view.strides[inner] > 0) &&
-           (view.shape[outer] == 1 ||
-            view.strides[outer] > (view.shape[inner] - 1) * view.strides[inner]);
-  };
-  that(steps_over(0, 1) || steps_over(1, 0), name, " has strides [", view.strides[0], ", ",
-       view.strides[1], "], so its elements overlap");
+  int64_t elements = 1;
+  for (const int64_t size : Shape(view)) elements *= size;
+  int64_t apart = 1;
+  int64_t extent = size_of(view.dtype);
+  for (const auto [size, stride] : dimensions_of(view)) {
+    if (stride >= extent) apart *= size;
+    extent += (size - 1) * stride;
+  }
+  if (apart != elements) {
+    fail(name, " has strides [", join(std::span(view.strides).first(view.rank), ", "),
+         "], so its elements overlap");
+  }
+}
+
+void Checker::workspace(const TensorView& view, Device device,
+                        std::initializer_list<Named> operands) const {
+  tensor("workspace", view, {view.shape[0]}, {DType::kUInt8}, device);
+  contiguous_rows("workspace", view);
+  that(reinterpret_cast<uintptr_t>(view.data) % 16 == 0, "workspace is at ", view.data,
+       ", but must be at a multiple of 16");
+  for (const Named& operand : operands) {
+    if (operand.view) disjoint("workspace", view, operand.name, *operand.view);
+  }
 }
 
 void Checker::disjoint(const char* out_name, const TensorView& out, const char* in_name,
@@ -101,7 +171,7 @@ void Checker::disjoint(const char* out_name, const TensorView& out, const char* 
   for (int64_t row = 0; row < written.rows; ++row) {
     const intptr_t from = written.begin + row * written.pitch;
     that(!read.touches(from, from + written.width), out_name, " shares memory with ", in_name,
-         " at row ", row, ", but must not");
+         ", but must not");
   }
 }
 

@@ -1,8 +1,11 @@
 // Argument checks. A message names the operator, the argument, its value and what is allowed.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <initializer_list>
+#include <optional>
+#include <span>
 #include <sstream>
 #include <string>
 
@@ -16,6 +19,43 @@ std::string concat(const Parts&... parts) {
   std::ostringstream text;
   (text << ... << parts);
   return text.str();
+}
+
+/// The sizes of an array.
+class Shape {
+ public:
+  Shape(std::initializer_list<int64_t> sizes) : rank_(static_cast<int>(sizes.size())) {
+    std::copy(sizes.begin(), sizes.end(), sizes_.begin());
+  }
+  explicit Shape(const TensorView& view)
+      : rank_(std::clamp(view.rank, 0, TensorView::kMaxRank)), sizes_(view.shape) {}
+
+  Shape with_last(int64_t size) const {
+    Shape shape = *this;
+    shape.sizes_.at(rank_ - 1) = size;
+    return shape;
+  }
+
+  Shape without_last() const {
+    Shape shape = *this;
+    --shape.rank_;
+    return shape;
+  }
+
+  const int64_t* begin() const { return sizes_.data(); }
+  const int64_t* end() const { return sizes_.data() + rank_; }
+
+ private:
+  int rank_;
+  std::array<int64_t, TensorView::kMaxRank> sizes_{};
+};
+
+std::ostream& operator<<(std::ostream& stream, const Shape& shape);
+
+/// The bytes of a workspace that has been checked.
+inline std::span<char> bytes_of(const std::optional<MutableTensorView>& workspace) {
+  if (!workspace) return {};
+  return {static_cast<char*>(workspace->data), static_cast<size_t>(workspace->shape[0])};
 }
 
 /// The checks of one operator.
@@ -35,18 +75,41 @@ class Checker {
     if (!condition) fail(parts...);
   }
 
+  /// Checks that an enum's value is one from 0 to `last`.
+  template <class Enum>
+  void choice(const char* name, Enum value, Enum last) const {
+    that(static_cast<unsigned>(value) <= static_cast<unsigned>(last), name, " is ",
+         static_cast<int>(value), ", which names no choice");
+  }
+
   /// Checks the shape, dtype and device, and that the data can be addressed.
-  void tensor(const char* name, const TensorView& view, std::initializer_list<int64_t> shape,
+  void tensor(const char* name, const TensorView& view, const Shape& shape,
               std::initializer_list<DType> dtypes, Device device) const;
 
   void contiguous_rows(const char* name, const TensorView& view) const;
 
-  /// Checks that no two elements of a matrix share an address.
+  /// Checks that every row starts at a multiple of so many elements.
+  void aligned_rows(const char* name, const TensorView& view, int elements) const;
+
+  /// Checks that no two elements share an address.
   void writable(const char* name, const TensorView& view) const;
 
-  /// Checks that two matrices or vectors with contiguous rows share no byte.
+  /// Checks that two arrays share no byte. `out` has contiguous rows. If the elements of `in` are
+  /// not in evenly spaced runs, the gaps between them may count as well.
   void disjoint(const char* out_name, const TensorView& out, const char* in_name,
                 const TensorView& in) const;
+
+  struct Named {
+    const char* name;
+    std::optional<TensorView> view;
+  };
+
+  /// Checks that each result is writable, and apart from the others and from the inputs.
+  void results(std::initializer_list<Named> results, std::initializer_list<Named> inputs) const;
+
+  /// Checks scratch memory, and that it is apart from the operands.
+  void workspace(const TensorView& view, Device device,
+                 std::initializer_list<Named> operands) const;
 
  private:
   const char* op_;

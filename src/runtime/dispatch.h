@@ -2,6 +2,7 @@
 
 #include <stdexcept>
 #include <type_traits>
+#include <utility>
 
 namespace nybble {
 
@@ -11,6 +12,15 @@ void dispatch(int value, const Function& function) {
   const bool found =
       ((value == kValues && (function(std::integral_constant<int, kValues>{}), true)) || ...);
   if (!found) throw std::logic_error("nybble has no kernel for a validated argument");
+}
+
+/// The same for any value from 0 to `kEnd - 1`.
+template <int kEnd, class Function>
+void dispatch_below(int value, const Function& function) {
+  [&]<int... kValues>(std::integer_sequence<int, kValues...>) {
+    dispatch<kValues...>(value, function);
+  }
+  (std::make_integer_sequence<int, kEnd>{});
 }
 
 }  // namespace nybble

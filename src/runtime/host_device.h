@@ -1,6 +1,7 @@
 // What code shared by the host and the GPU needs.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 #include "nybble/tensor.h"
@@ -25,9 +26,47 @@ NYBBLE_HD constexpr Int round_up(Int value, std::type_identity_t<Int> multiple) 
   return ceil_div(value, multiple) * multiple;
 }
 
+template <class Value>
+NYBBLE_HD constexpr Value smaller(Value a, std::type_identity_t<Value> b) {
+  return a < b ? a : b;
+}
+
+template <class Value>
+NYBBLE_HD constexpr Value larger(Value a, std::type_identity_t<Value> b) {
+  return a < b ? b : a;
+}
+
+/// Divides numbers from 0 to 2^31 - 1 by one that the host knows, with a product and a shift.
+class Divisor {
+ public:
+  constexpr Divisor() : Divisor(1) {}
+  explicit constexpr Divisor(int value)
+      : value_(value),
+        shift_(std::bit_width(static_cast<uint32_t>(value - 1))),
+        multiplier_(static_cast<uint32_t>(ceil_div(uint64_t{1} << (31 + shift_), value))) {}
+
+  NYBBLE_HD constexpr int value() const { return value_; }
+
+  NYBBLE_HD friend constexpr int operator/(int number, const Divisor& divisor) {
+    const uint64_t product = uint64_t{2 * static_cast<uint32_t>(number)} * divisor.multiplier_;
+    return static_cast<int>(static_cast<uint32_t>(product >> 32) >> divisor.shift_);
+  }
+
+  NYBBLE_HD friend constexpr int operator%(int number, const Divisor& divisor) {
+    return number - number / divisor * divisor.value_;
+  }
+
+ private:
+  int value_;
+  int shift_;
+  uint32_t multiplier_;
+};
+
 struct Range {
   int first = 0;
   int count = 0;
+
+  NYBBLE_HD constexpr int last() const { return first + count - 1; }
 };
 
 /// Divides items among parts whose sizes differ by at most one, the larger ones first.

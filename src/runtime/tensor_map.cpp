@@ -22,15 +22,26 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
 
 }  // namespace
 
-CUtensorMap make_tensor_map(const MappedTensor& tensor) {
+CUtensorMap make_tensor_map(const void* data, int element_bytes,
+                            std::initializer_list<MappedDimension> dimensions) {
   static const auto encode = find_encoder();
-  const std::array<cuuint32_t, 3> steps{1, 1, 1};
+  constexpr int kMaxRank = 5;
+  std::array<cuuint64_t, kMaxRank> sizes{};
+  std::array<cuuint64_t, kMaxRank> strides{};
+  std::array<cuuint32_t, kMaxRank> box{};
+  const std::array<cuuint32_t, kMaxRank> steps{1, 1, 1, 1, 1};
+  cuuint32_t rank = 0;
+  for (const MappedDimension& dimension : dimensions) {
+    sizes.at(rank) = dimension.size;
+    strides.at(rank) = dimension.stride_bytes;
+    box.at(rank++) = dimension.box;
+  }
   CUtensorMap map;
-  const CUresult result =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, tensor.data, tensor.shape.data(),
-             tensor.stride_bytes.data(), tensor.box.data(), steps.data(),
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult result = encode(
+      &map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
+      rank, const_cast<void*>(data), sizes.data(), strides.data() + 1, box.data(), steps.data(),
+      CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_NONE,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) {
     throw DeviceError(concat("CUDA failed while describing a tensor: error ", result));
   }

@@ -3,19 +3,20 @@
 
 #include <cuda.h>
 
-#include <array>
+#include <cstdint>
+#include <initializer_list>
 
 namespace nybble {
 
-/// A three-dimensional array of 16-bit values, innermost dimension first, and the box that one copy
-/// moves into the 128-byte swizzle. Values outside the array read as 0.
-struct MappedTensor {
-  void* data = nullptr;  ///< A multiple of 16, as are the strides.
-  std::array<cuuint64_t, 3> shape{};
-  std::array<cuuint64_t, 2> stride_bytes{};  ///< Of the outer two dimensions.
-  std::array<cuuint32_t, 3> box{};
+struct MappedDimension {
+  int64_t size = 0;
+  int64_t stride_bytes = 0;  ///< A multiple of 16. The first dimension is contiguous instead.
+  int box = 0;               ///< How much of it one copy moves.
 };
 
-CUtensorMap make_tensor_map(const MappedTensor& tensor);
+/// Describes an array of up to five dimensions, innermost first, at a multiple of 16. Copies move
+/// its boxes into the 128-byte swizzle, and values outside it read as 0.
+CUtensorMap make_tensor_map(const void* data, int element_bytes,
+                            std::initializer_list<MappedDimension> dimensions);
 
 }  // namespace nybble

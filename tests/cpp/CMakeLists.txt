@@ -8,6 +8,7 @@ set(INSTALL_GTEST OFF)
 FetchContent_MakeAvailable(googletest)
 
 add_executable(nybble_tests
+  attention_test.cpp
   formats_test.cpp
   linear_test.cpp
   plan_test.cpp

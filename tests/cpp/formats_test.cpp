@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "formats/narrow.h"
 #include "formats/number.h"
 #include "support.h"
 
@@ -30,6 +31,43 @@ void check_number_format(int mantissa_bits, int bias) {
 
 TEST(Number, Float16) { check_number_format<Float16>(10, 15); }
 TEST(Number, BFloat16) { check_number_format<BFloat16>(7, 127); }
+
+TEST(Number, E4M3) {
+  const auto exact = [](int bits) {
+    return std::ldexp(static_cast<float>(bits % 8 + (bits >= 8 ? 8 : 0)),
+                      std::max(bits / 8, 1) - 10);
+  };
+  for (int bits = 0; bits < 0x7f; ++bits) {
+    ASSERT_EQ(E4M3{static_cast<uint8_t>(bits | 0x80)}.value(), -exact(bits));
+    const float tie = (exact(bits) + exact(bits + 1)) / 2;
+    ASSERT_EQ(E4M3::from(tie).bits, bits + bits % 2);
+    ASSERT_EQ(E4M3::from(std::nextafter(tie, 0.0F)).bits, bits);
+    ASSERT_EQ(E4M3::from(-std::nextafter(tie, INFINITY)).bits, std::min(bits + 1, 0x7e) | 0x80);
+  }
+  EXPECT_EQ(E4M3::from(INFINITY).value(), 448);
+  EXPECT_TRUE(std::isnan(E4M3::from(NAN).value()));
+}
+
+TEST(Number, E2M1TiesGoToEvenCodes) {
+  const std::array sizes{0.0F, 0.5F, 1.0F, 1.5F, 2.0F, 3.0F, 4.0F, 6.0F};
+  for (unsigned code = 0; code < 7; ++code) {
+    const float tie = (sizes[code] + sizes[code + 1]) / 2;
+    EXPECT_EQ(to_e2m1(tie), code + code % 2);
+    EXPECT_EQ(to_e2m1(std::nextafter(tie, 0.0F)), code);
+    EXPECT_EQ(to_e2m1(-std::nextafter(tie, INFINITY)), code + 9);
+  }
+  EXPECT_EQ(to_e2m1(1e9F), 7);
+}
+
+TEST(Divisor, IsExactUpTo31Bits) {
+  std::mt19937 random(1);
+  for (int trial = 0; trial < 100000; ++trial) {
+    const int value = std::max(1, static_cast<int>(random() >> (1 + trial % 31)));
+    const int multiple = static_cast<int>(random() >> 1) / value * value;
+    for (const int number : {multiple, std::max(multiple - 1, 0), INT32_MAX})
+      ASSERT_EQ(number / Divisor(value), number / value) << number << " / " << value;
+  }
+}
 
 TEST(Layout, AddsUnderThreePercentAtModelSizes) {
   for (const WeightSpec& spec : all_formats(4096, 14336)) {

@@ -14,6 +14,7 @@ void check_every_plan(unsigned most_n, unsigned most_k,
                       const std::function<int64_t(std::mt19937&)>& tokens, int max_sms,
                       size_t most_plans) {
   std::mt19937 random(most_n);
+  const Buffer dirty(Device::cuda(), std::vector<uint8_t>(32 << 20, 0xff));
   for (WeightSpec spec : all_formats(0, 0)) {
     spec.n = static_cast<int64_t>(1 + random() % most_n);
     spec.k = static_cast<int64_t>(8 * (1 + random() % (most_k / 8)) + (random() % 4 == 0 ? 1 : 0));
@@ -29,6 +30,7 @@ void check_every_plan(unsigned most_n, unsigned most_k,
       const RandomCall call(weight, {.m = m, .bias = true}, random);
       LinearOptions options = call.options();
       options.tuning = {index, max_sms};
+      options.workspace = dirty.bytes();
       linear(call.x(), weight.packed, call.out(), options);
       ASSERT_TRUE(call.is_right()) << describe(spec) << ", m " << m << ", " << plans[index];
     }
@@ -50,24 +52,57 @@ TEST(Gpu, PlansForManyTokens) {
       600, 300, [](std::mt19937& random) { return 17 + random() % 400; }, 3, 4);
 }
 
-TEST(Gpu, TheSizeOfTheWorkspaceChangesNoBit) {
+TEST(Gpu, AnyWorkspaceGivesTheRightAnswer) {
   NYBBLE_REQUIRE_GPU();
   std::mt19937 random(4);
-  const RandomWeight weight({.n = 72, .k = 203}, Device::cuda(), random);
-  for (const int m : {5, 300}) {
-    std::vector<std::vector<uint16_t>> results;
-    for (const int percent : {0, 50, 100}) {
-      std::mt19937 same(5);
-      const RandomCall call(weight, {.m = m}, same);
+  const RandomWeight weight({.n = 136, .k = 4099}, Device::cuda(), random);
+  for (const int m : {5, 600}) {
+    for (const int percent : {0, 12, 25, 100}) {
+      const RandomCall call(weight, {.m = m}, random);
       const int64_t bytes = linear_workspace_bytes(call.x(), weight.packed);
-      ASSERT_EQ(bytes, m * 208 * 2);
+      ASSERT_LE(bytes, 32 << 20);
       const Buffer dirty(Device::cuda(), std::vector<uint8_t>(bytes * percent / 100, 0xff));
-      linear(call.x(), weight.packed, call.out(), {.workspace = dirty.bytes()});
+      linear(call.x(), weight.packed, call.out(),
+             {.tuning = {.max_sms = 20}, .workspace = dirty.bytes()});
       EXPECT_TRUE(call.is_right()) << m << " tokens, " << percent << "%";
-      results.push_back(call.result());
-      EXPECT_EQ(results.back(), results.front());
     }
   }
+}
+
+// Its signals must be gone before the graph's next run, which raises the same ones.
+TEST(Gpu, HelpersRunAgainInAGraph) {
+  NYBBLE_REQUIRE_GPU();
+  if (backend_for(Device::cuda()) != Backend::kHopper) GTEST_SKIP() << "only Hopper has helpers";
+  std::mt19937 random(5);
+  const RandomWeight weight({.n = 640, .k = 4096}, Device::cuda(), random);
+  const auto plans = linear_plans(40, weight.packed, 7);
+  const auto helped = std::find_if(plans.begin(), plans.end(), [](const std::string& plan) {
+    return !plan.ends_with("tail=0");
+  });
+  ASSERT_NE(helped, plans.end());
+  const RandomCall call(weight, {.m = 40}, random);
+  LinearOptions options{.tuning = {static_cast<int>(helped - plans.begin()), 7}};
+  EXPECT_THROW(linear(call.x(), weight.packed, call.out(), options), InvalidArgument);
+
+  const Buffer workspace(Device::cuda(),
+                         std::vector<uint8_t>(linear_workspace_bytes(call.x(), weight.packed)));
+  options.workspace = workspace.bytes();
+  cudaGraph_t graph = nullptr;
+  cudaGraphExec_t replay = nullptr;
+  check_cuda(cudaStreamBeginCapture(cudaStreamPerThread, cudaStreamCaptureModeGlobal), "capturing");
+  linear(call.x(), weight.packed, call.out(), options, cudaStreamPerThread);
+  check_cuda(cudaStreamEndCapture(cudaStreamPerThread, &graph), "capturing");
+  check_cuda(cudaGraphInstantiate(&replay, graph), "capturing");
+  for (int run = 0; run < 3; ++run) {
+    const RandomCall other(weight, {.m = 40}, random);
+    check_cuda(cudaMemcpy(const_cast<void*>(call.x().data), other.x().data, size_t{2} * 40 * 4096,
+                          cudaMemcpyDefault),
+               "copying");
+    check_cuda(cudaGraphLaunch(replay, cudaStreamPerThread), "replaying");
+    EXPECT_TRUE(call.is_right()) << run;
+  }
+  cudaGraphExecDestroy(replay);
+  cudaGraphDestroy(graph);
 }
 
 // Each call reads what the last one wrote, as x and as its bias, and overwrites what that one read.

@@ -1,19 +1,11 @@
 #include "gemm/plan.h"
 
+#include "gpus.h"
 #include "runtime/check.h"
 #include "support.h"
 
 namespace nybble::test {
 namespace {
-
-constexpr GpuInfo kH100{.capability = 90,
-                        .backend = Backend::kHopper,
-                        .sms = 132,
-                        .shared_bytes_per_sm = 233472,
-                        .clusters = {0, 132, 66, 39, 30, 22, 17, 15, 15}};
-
-constexpr GpuInfo kAda{
-    .capability = 89, .backend = Backend::kPortable, .sms = 128, .shared_bytes_per_sm = 102400};
 
 // What each kernel takes for granted.
 void check_plan(const gemm::DecodePlan& plan, const Layout& layout, const GpuInfo& gpu) {
@@ -35,7 +27,7 @@ void check_plan(const gemm::DecodePlan& plan, const Layout& layout, const GpuInf
   EXPECT_TRUE(x_chunks >= chunks || x_chunks % teams == 0);
   EXPECT_EQ(teams % plan.feeders, 0);
   EXPECT_GE(plan.slots_in_flight, plan.feeders);
-  EXPECT_EQ((plan.x.data | plan.x.slot_bytes) % gemm::kSwizzleBytes, 0);
+  EXPECT_EQ((plan.x.data | plan.x.slot_bytes) % kSwizzleBytes, 0);
   EXPECT_EQ((plan.weights.data | plan.weights.slot_bytes) % kCopyAlignment, 0);
   EXPECT_LE(plan.inbox.barriers + RingLayout::kBarrierBytes, kBarrierAreaBytes);
 }
@@ -51,14 +43,41 @@ void check_plan(const gemm::PortablePlan& plan, const Layout& layout, const GpuI
 }
 
 void check_plan(const gemm::BatchPlan& plan, const Layout& layout, const GpuInfo& gpu) {
-  const auto [tokens, warp_tiles, split_k] = plan.choice;
-  EXPECT_GE(plan.patch_rows * gemm::kBatchWarps * warp_tiles, layout.tiles);
+  const auto [patch, split_k, helpers] = plan.choice;
+  const gemm::LastWave& last = plan.last_wave;
+  EXPECT_GE(plan.patch_rows * patch.tiles(), layout.tiles);
+  EXPECT_EQ(plan.whole_patches + last.owners, int64_t{plan.patch_rows} * plan.token_ranges);
+  EXPECT_LE(last.places(), plan.clusters);
+  EXPECT_GE(last.helpers * last.share, last.owners * last.tail);
+  EXPECT_LT(last.tail, layout.chunks);
+  EXPECT_TRUE(last.owners == 0 || (split_k == 1 && plan.whole_patches % plan.clusters == 0));
   EXPECT_GE(plan.block_chunks[split_k - 1].count, 1);
   EXPECT_GE(plan.clusters, 1);
   EXPECT_LE(plan.clusters * split_k, gpu.sms);
   EXPECT_GE(plan.ring.slots, 2);
-  EXPECT_EQ((plan.ring.data | plan.ring.slot_bytes) % gemm::kSwizzleBytes, 0);
+  EXPECT_EQ((plan.ring.data | plan.ring.slot_bytes) % kSwizzleBytes, 0);
   EXPECT_LE(plan.shared_bytes + kReservedSharedBytes, gpu.shared_bytes_per_sm);
+}
+
+void check_plan(const gemm::StripPlan& plan, const Layout& /*layout*/, const GpuInfo& gpu) {
+  EXPECT_GE(plan.blocks, 1);
+  EXPECT_LE(plan.blocks, gpu.sms);
+  EXPECT_GE(plan.warps * 32 * gemm::Epilogue::kWidth, plan.kRows * plan.kTokens);
+  EXPECT_LE(plan.shared_bytes() + kReservedSharedBytes, gpu.shared_bytes_per_sm);
+}
+
+void check_plan(const gemm::BlasPlan& /*plan*/, const Layout& layout, const GpuInfo& gpu) {
+  EXPECT_TRUE(layout.is_dense() && !gpu.is_capped);
+}
+
+std::vector<gemm::WeightForm> all_forms(int64_t n, int64_t k) {
+  std::vector<gemm::WeightForm> forms;
+  for (const WeightSpec& spec : all_formats(n, k)) forms.push_back(gemm::WeightForm::of(spec));
+  for (const int bits : {16, 32}) {
+    for (const bool is_direct : {false, true})
+      forms.push_back({Layout::dense(n, k, bits), forms[0].n, forms[0].k, is_direct, true});
+  }
+  return forms;
 }
 
 TEST(Plan, EveryProblemHasPlansThatTheKernelsCanRun) {
@@ -69,21 +88,22 @@ TEST(Plan, EveryProblemHasPlansThatTheKernelsCanRun) {
   for (int trial = 0; trial < 500; ++trial) {
     const GpuInfo gpu = gemm::capped(trial % 3 == 0 ? kAda : kH100,
                                      trial % 2 * static_cast<int>(1 + random() % 132));
-    for (const WeightSpec& spec : all_formats(extent(24), extent(24))) {
+    for (const gemm::WeightForm& form : all_forms(extent(24), extent(24))) {
       const int64_t m = extent(random() % 2 == 0 ? 5 : 30);
-      const Layout layout = Layout::of(spec);
-      const auto plans = gemm::all_plans(layout, m, gpu);
-      ASSERT_EQ(concat(plans.at(0)), concat(gemm::best_plan(layout, m, gpu)));
+      const auto plans = gemm::all_plans(form, m, gpu);
+      ASSERT_EQ(concat(plans.at(0)), concat(gemm::best_plan(form, m, gpu, INT64_MAX)));
+      ASSERT_EQ(gemm::needed_bytes(gemm::best_plan(form, m, gpu, 0)), 0);
       for (const gemm::Plan& plan : plans) {
-        std::visit([&](const auto& chosen) { check_plan(chosen, layout, gpu); }, plan);
-        ASSERT_FALSE(HasFailure()) << describe(spec) << ", m " << m << ", " << plan;
+        std::visit([&](const auto& chosen) { check_plan(chosen, form.layout, gpu); }, plan);
+        EXPECT_LE(gemm::needed_bytes(plan), gemm::most_needed_bytes(form, m, gpu));
+        ASSERT_FALSE(HasFailure()) << form.n << " x " << form.k << ", m " << m << ", " << plan;
       }
     }
   }
 }
 
 gemm::DecodePlan decode_plan(const WeightSpec& spec, int m) {
-  return std::get<gemm::DecodePlan>(gemm::best_plan(Layout::of(spec), m, kH100));
+  return std::get<gemm::DecodePlan>(gemm::best_plan(gemm::WeightForm::of(spec), m, kH100, 0));
 }
 
 TEST(Plan, SplitsKWhereEveryBlockReadingAllOfXWouldDominate) {

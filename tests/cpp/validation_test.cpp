@@ -78,7 +78,7 @@ TEST_F(Validation, OutputRowsThatOverlap) {
 TEST_F(Validation, OutputOverInput) {
   x = matrix(0, 32, 40);
   out = matrix(33, 8, 40);
-  EXPECT_EQ(error(), "linear: out shares memory with x at row 0, but must not");
+  EXPECT_EQ(error(), "linear: out shares memory with x, but must not");
 }
 
 TEST_F(Validation, OutputBetweenTheRowsOfTheInputIsFine) {

@@ -76,6 +76,14 @@ def test_info(device, capsys):
     assert re.search(rf"^{device}: .*back end {backend}$", capsys.readouterr().out, re.MULTILINE)
 
 
+def test_bench_times_unquantized_weights(device, capsys):
+    arguments = ["--scheme", "dense", "fp32", "--shape", "512x2048", "--tokens", "2", "--csv"]
+    assert main(["bench", *arguments, "--device", str(device)]) == 0
+    rows = list(csv.DictReader(capsys.readouterr().out.splitlines()))
+    assert [row["scheme"] for row in rows] == ["dense", "fp32"]
+    assert all(float(row["nybble_us"]) > 0 for row in rows)
+
+
 def test_bench_writes_csv(device, capsys):
     assert (
         main(["bench", "--shape", "64x256", "--tokens", "1", "3", "--csv", "--device", str(device)])
@@ -84,6 +92,6 @@ def test_bench_writes_csv(device, capsys):
     rows = list(csv.DictReader(capsys.readouterr().out.splitlines()))
     assert [(row["n"], row["k"], row["m"]) for row in rows] == [("64", "256", m) for m in "13"]
     assert all(
-        float(row[c]) > 0 for row in rows for c in ("nybble_us", "floor_us", "torch_16bit_us")
+        float(row[c]) > 0 for row in rows for c in ("nybble_us", "floor_us", "torch_dense_us")
     )
     assert all(bool(row["torch_int4_us"]) == (device.type == "cuda") for row in rows)

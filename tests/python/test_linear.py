@@ -92,6 +92,20 @@ def test_bf16_keeps_its_range(device, size):
     assert_within_a_rounding(nybble.linear(x, w), x, values)
 
 
+@pytest.mark.parametrize("size", [1e-25, 65280])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_symmetric_bf16_scales_keep_their_range(device, size, bits):
+    codes = torch.randint(2**bits, (64, 256), dtype=torch.uint8, device=device)
+    scales = torch.full((64, 2), size, dtype=torch.bfloat16, device=device)
+    x = torch.randn(40, 256, dtype=torch.bfloat16, device=device)
+    values = (codes.double() - 2 ** (bits - 1)) * scales[0, 0].double()
+    assert_within_a_rounding(
+        nybble.linear(x, nybble.Weight.from_codes(codes, scales, bits=bits)), x, values
+    )
+    with pytest.raises(BAD_ARGUMENT, match=r"scales\[0, 0\] is 65536, but .* at most 65504"):
+        nybble.Weight.from_codes(codes, scales.fill_(65536), bits=bits)
+
+
 def test_nan_stays_in_its_own_row(device, dtype):
     w, values = random_weight(48, 200, dtype, device)
     x = torch.randn(5, 200, dtype=dtype, device=device)
@@ -185,7 +199,7 @@ def test_same_bits_on_a_side_stream_and_in_a_graph(gpu, m):
         (lambda a: {"x": a["x"].to("meta")}, "x is on meta"),
         (lambda a: {"x": [1.0]}, "x is a list, but must be a torch.Tensor"),
         (lambda a: {"x": None}, "x is a NoneType, but must be a torch.Tensor"),
-        (lambda a: {"w": "w"}, "w is a str, but must be a nybble.Weight"),
+        (lambda a: {"w": "w"}, "w is a str, but must be a nybble.Weight or a torch.Tensor"),
         (lambda a: {"bias": a["x"][0]}, r"bias has shape \[64\], but must have \[8\]"),
         (lambda a: {"bias": "b"}, "bias is a str"),
         (lambda a: {"out": a["out"][:1]}, r"out has shape \[1, 8\], but .* \[2, 8\]"),
@@ -203,11 +217,15 @@ def test_bad_arguments(device, change, message):
     assert (arguments["x"] == 1).all()
 
 
-@pytest.mark.parametrize("m", [1, 40])
-def test_the_first_call_of_a_process_may_be_in_a_graph(gpu, m):
+@pytest.mark.parametrize(
+    ("m", "weight"),
+    [(1, "nybble.quantize(w)"), (40, "nybble.quantize(w)"), (4000, "w"), (4000, "w.half()")],
+)
+def test_the_first_call_of_a_process_may_be_in_a_graph(gpu, m, weight):
     program = f"""
 import torch, nybble
-w = nybble.quantize(torch.randn(64, 200)).to("{gpu}")
+w = torch.randn(2048, 200)
+w = {weight}.to("{gpu}")
 x = torch.randn({m}, 200, dtype=w.dtype, device=w.device)
 graph = torch.cuda.CUDAGraph()
 with torch.cuda.graph(graph):

@@ -5,7 +5,7 @@ import csv
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 
@@ -17,15 +17,16 @@ from nybble.cli import options
 from nybble.timing import cold_copies, floor_us, time_us
 
 Kernel = Callable[[torch.Tensor], torch.Tensor]
-Operand = TypeVar("Operand", torch.Tensor, Weight)
+Operand = TypeVar("Operand", bound=torch.Tensor | Weight)
 
 _LLAMA_8B_SHAPES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
 _INT4_TOKENS = 64  # torch's 4-bit kernel is for few tokens, and slow to time with more.
-_COLUMNS = ["scheme", "n", "k", "m", "nybble_us", "floor_us", "torch_16bit_us", "torch_int4_us"]
+_DENSE = {"dense": None, "fp32": torch.float32}  # Unquantized, in --dtype or in float32.
+_COLUMNS = ["scheme", "n", "k", "m", "nybble_us", "floor_us", "torch_dense_us", "torch_int4_us"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--scheme", nargs="+", choices=SCHEMES, default=["w4a16"])
+    parser.add_argument("--scheme", nargs="+", choices=[*SCHEMES, *_DENSE], default=["w4a16"])
     parser.add_argument(
         "--shape",
         nargs="+",
@@ -76,16 +77,20 @@ def _time_shape(
     name: str, shape: tuple[int, int], args: argparse.Namespace, device: torch.device
 ) -> Iterator[list[str]]:
     n, k = shape
-    scheme = Scheme.named(name, options.group_size(args), symmetric=not args.zero_points)
-    dense = torch.randn(n, k, dtype=options.DTYPES[args.dtype], device=device) / k**0.5
-    weight = scheme.quantize(dense)
+    dtype = _DENSE.get(name) or options.DTYPES[args.dtype]
+    dense = torch.randn(n, k, dtype=dtype, device=device) / k**0.5
+    weight: Weight | torch.Tensor = dense
+    torch_int4 = []
+    if name not in _DENSE:
+        scheme = Scheme.named(name, options.group_size(args), symmetric=not args.zero_points)
+        weight = scheme.quantize(dense)
+        torch_int4 = [] if args.no_torch else _torch_int4(weight)
     copies = _copies(weight)
-    torch_16bit = [] if args.no_torch else _torch_16bit(dense)
-    torch_int4 = [] if args.no_torch else _torch_int4(weight)
+    torch_dense = [] if args.no_torch else _torch_dense(dense)
     for m in args.tokens or ([1] if device.type == "cpu" else [1, 8, 16]):
         x = torch.randn(m, k, dtype=dense.dtype, device=device)
-        floor = floor_us(weight.nbytes + 2 * m * (n + k), 2 * m * n * k, device)
-        others = [f"{floor:.2f}", _time(torch_16bit, x)]
+        floor = floor_us(weight.nbytes + dtype.itemsize * m * (n + k), 2 * m * n * k, device, dtype)
+        others = [f"{floor:.2f}", _time(torch_dense, x)]
         others.append(_time(torch_int4 if m <= _INT4_TOKENS else [], x))
         for index, plan in enumerate(linear_plans(m, weight)[: None if args.tune else 1]):
             ours = _time([partial(linear, w=w, plan=index or None) for w in copies], x)
@@ -97,10 +102,10 @@ def _time(kernels: list[Kernel], x: torch.Tensor) -> str:
 
 
 def _copies(operand: Operand) -> list[Operand]:
-    return [operand.clone() for _ in range(cold_copies(operand.nbytes))]
+    return [cast(Operand, operand.clone()) for _ in range(cold_copies(operand.nbytes))]
 
 
-def _torch_16bit(dense: torch.Tensor) -> list[Kernel]:
+def _torch_dense(dense: torch.Tensor) -> list[Kernel]:
     return [partial(torch.nn.functional.linear, weight=w) for w in _copies(dense)]
 
 

@@ -25,7 +25,9 @@ const auto& dtype_codes() {
   static const std::array codes{DTypeCode{DType::kBFloat16, aoti_torch_dtype_bfloat16()},
                                 DTypeCode{DType::kFloat16, aoti_torch_dtype_float16()},
                                 DTypeCode{DType::kFloat32, aoti_torch_dtype_float32()},
-                                DTypeCode{DType::kUInt8, aoti_torch_dtype_uint8()}};
+                                DTypeCode{DType::kUInt8, aoti_torch_dtype_uint8()},
+                                DTypeCode{DType::kInt32, aoti_torch_dtype_int32()},
+                                DTypeCode{DType::kFloat8E4M3, aoti_torch_dtype_float8_e4m3fn()}};
   return codes;
 }
 
@@ -36,7 +38,7 @@ DType dtype_of(const char* name, const Tensor& tensor) {
     if (known.code == code) return known.dtype;
   }
   fail(name, " has dtype ", torch::headeronly::toString(tensor.scalar_type()),
-       ", but nybble takes only float16, bfloat16, float32 and uint8");
+       ", but nybble takes only float16, bfloat16, float32, float8_e4m3fn, int32 and uint8");
 }
 
 Device device_of(const char* name, const Tensor& tensor) {

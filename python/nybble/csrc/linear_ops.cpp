@@ -60,13 +60,33 @@ struct Input {
   }
 };
 
-Tensor run(const Tensor& x, const Weight& weight, const std::optional<Tensor>& bias,
+// A packed weight, or with no spec an unquantized one.
+struct GivenWeight {
+  GivenWeight(const Tensor& tensor, const SpecFields& spec) {
+    if (!spec.empty()) {
+      const Weight packed = to_weight(tensor, spec);
+      operand = packed;
+      like = TensorView::vector(nullptr, packed.spec.dtype, packed.device, packed.spec.n);
+      return;
+    }
+    owner = aligned(tensor);
+    operand = like = to_view("linear: w", *owner);
+    if (like.rank != 2) fail("linear: w has ", like.rank, " dimensions, but must have 2");
+  }
+
+  std::optional<Tensor> owner;
+  LinearWeight operand;
+  TensorView like;  // For its dtype, its device and its first size.
+};
+
+Tensor run(const Tensor& x, const GivenWeight& given, const std::optional<Tensor>& bias,
            const std::optional<Tensor>& residual, LinearOptions options, const Tensor* given_out) {
-  const int64_t n = weight.spec.n;
+  const LinearWeight& weight = given.operand;
+  const Device device = given.like.device;
+  const int64_t n = given.like.shape[0];
   const auto shape = shape_like(x, options.gate == Gate::kNone ? n : n / 2);
   if (given_out != nullptr) check_shape("linear: out", *given_out, shape);
-  Tensor out =
-      given_out != nullptr ? *given_out : allocate(shape, weight.spec.dtype, weight.device);
+  Tensor out = given_out != nullptr ? *given_out : allocate(shape, given.like.dtype, device);
   const auto out_rows = to_rows("linear: out", out);
   if (!out_rows) {
     fail("linear: out has strides ", describe(out.strides()),
@@ -92,36 +112,35 @@ Tensor run(const Tensor& x, const Weight& weight, const std::optional<Tensor>& b
   }
   std::optional<Tensor> workspace;
   if (const int64_t bytes = linear_workspace_bytes(input.view, weight); bytes > 0) {
-    workspace = allocate({bytes}, DType::kUInt8, weight.device);
+    workspace = allocate({bytes}, DType::kUInt8, device);
     options.workspace = to_view("linear: workspace", workspace);
   }
-  linear(input.view, weight, *out_rows, options, current_stream(weight.device));
+  linear(input.view, weight, *out_rows, options, current_stream(device));
   return out;
 }
 
-Tensor linear_op(const Tensor& x, const Tensor& packed, const SpecFields& spec,
+Tensor linear_op(const Tensor& x, const Tensor& w, const SpecFields& spec,
                  const std::optional<Tensor>& bias) {
-  return run(x, to_weight(packed, spec), bias, std::nullopt, {}, nullptr);
+  return run(x, {w, spec}, bias, std::nullopt, {}, nullptr);
 }
 
-Tensor fused_linear_op(const Tensor& x, const Tensor& packed, const SpecFields& spec,
+Tensor fused_linear_op(const Tensor& x, const Tensor& w, const SpecFields& spec,
                        const std::optional<Tensor>& bias, const std::optional<Tensor>& residual,
                        const Choices& choices, std::optional<double> clamp) {
-  return run(x, to_weight(packed, spec), bias, residual, to_options(choices, clamp), nullptr);
+  return run(x, {w, spec}, bias, residual, to_options(choices, clamp), nullptr);
 }
 
-void linear_into_op(const Tensor& x, const Tensor& packed, const SpecFields& spec,
+void linear_into_op(const Tensor& x, const Tensor& w, const SpecFields& spec,
                     const std::optional<Tensor>& bias, const std::optional<Tensor>& residual,
                     const Choices& choices, std::optional<double> clamp, const Tensor& out) {
-  run(x, to_weight(packed, spec), bias, residual, to_options(choices, clamp), &out);
+  run(x, {w, spec}, bias, residual, to_options(choices, clamp), &out);
 }
 
 // One plan a line.
-std::string linear_plans_op(int64_t m, const Tensor& packed, const SpecFields& spec,
-                            int64_t max_sms) {
+std::string linear_plans_op(int64_t m, const Tensor& w, const SpecFields& spec, int64_t max_sms) {
   std::string lines;
   const int cap = static_cast<int>(std::clamp<int64_t>(max_sms, INT_MIN, INT_MAX));
-  for (const std::string& plan : linear_plans(m, to_weight(packed, spec), cap))
+  for (const std::string& plan : linear_plans(m, GivenWeight(w, spec).operand, cap))
     lines += plan + "\n";
   return lines;
 }
@@ -130,14 +149,14 @@ std::string linear_plans_op(int64_t m, const Tensor& packed, const SpecFields& s
 
 STABLE_TORCH_LIBRARY_FRAGMENT(nybble, library) {
   // Each argument costs host time, so the plain product has a short form of its own.
-  library.def("linear(Tensor x, Tensor packed, int[] spec, Tensor? bias) -> Tensor");
+  library.def("linear(Tensor x, Tensor w, int[] spec, Tensor? bias) -> Tensor");
   library.def(
-      "fused_linear(Tensor x, Tensor packed, int[] spec, Tensor? bias, Tensor? residual, int[] "
+      "fused_linear(Tensor x, Tensor w, int[] spec, Tensor? bias, Tensor? residual, int[] "
       "choices, float? clamp) -> Tensor");
   library.def(
-      "linear_into(Tensor x, Tensor packed, int[] spec, Tensor? bias, Tensor? residual, int[] "
+      "linear_into(Tensor x, Tensor w, int[] spec, Tensor? bias, Tensor? residual, int[] "
       "choices, float? clamp, Tensor(a!) out) -> ()");
-  library.def("linear_plans(int m, Tensor packed, int[] spec, int max_sms) -> str");
+  library.def("linear_plans(int m, Tensor w, int[] spec, int max_sms) -> str");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(nybble, CompositeExplicitAutograd, library) {

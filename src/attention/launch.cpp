@@ -1,0 +1,70 @@
+#include "attention/launch.h"
+
+#include "attention/params.h"
+#include "runtime/cuda.h"
+
+namespace nybble::attn {
+namespace {
+
+class Launcher {
+ public:
+  Launcher(const Problem& problem, std::span<char> workspace, Stream stream)
+      : problem_(problem), workspace_(workspace), stream_(stream) {}
+
+  void run() const {
+    const bool may_split = std::ssize(workspace_) >= workspace_bytes(problem_.dv, gpu_);
+    if (MlaPlan::suits(problem_, gpu_)) return share_out(MlaPlan::of(problem_, gpu_, may_split));
+    if (!PrefillPlan::suits(problem_, gpu_))
+      return share_out(make_decode_plan(problem_, gpu_, INT_MAX, may_split));
+
+    // Only kernels can tell which sequences of a mixed batch are short.
+    const bool is_mixed = problem_.sequences.q_starts && problem_.sequences.count > 1;
+    if (is_mixed) share_out(make_decode_plan(problem_, gpu_, kMaxUnitRows, may_split));
+    launch(PrefillPlan::of(problem_, gpu_, is_mixed ? kMaxUnitRows + 1 : 0),
+           PrefillSizes::of(problem_).tile_keys(), {});
+  }
+
+ private:
+  template <class Plan>
+  void share_out(const Plan& plan) const {
+    const Shares& shares = plan.shares;
+    const PartStore store{workspace_.data(), 2 * shares.blocks, shares.unit_rows.value(),
+                          problem_.dv};
+    launch(plan, shares.tile_keys(), store);
+    if (shares.splits) launch_merge(problem_, shares, store, is_hopper_, stream_);
+  }
+
+  template <class Plan>
+  void launch(const Plan& plan, int tile_keys, const PartStore& store) const {
+    const auto copy_of = [&](const Cache& cache) {
+      return TileCopy::of(problem_, cache, tile_keys, is_hopper_);
+    };
+    const Params<Plan> params{problem_,
+                              plan,
+                              store,
+                              is_hopper_,
+                              QueryCopy::of(problem_, !std::is_same_v<Plan, DecodePlan>),
+                              copy_of(problem_.k),
+                              copy_of(problem_.v)};
+    if (size_of(problem_.kv_dtype) == 2) {
+      dispatch_half(problem_.kv_dtype, [&]<class T>() { launch_instance<T>(params, stream_); });
+    } else if constexpr (!std::is_same_v<Plan, MlaPlan>) {
+      launch_instance<E4M3>(params, stream_);
+    }
+  }
+
+  const Problem& problem_;
+  std::span<char> workspace_;
+  Stream stream_;
+  const GpuInfo& gpu_ = gpu_info(problem_.device);
+  bool is_hopper_ = gpu_.backend == Backend::kHopper;
+};
+
+}  // namespace
+
+void run_on_gpu(const Problem& problem, std::span<char> workspace, Stream stream) {
+  const DeviceGuard guard(problem.device);
+  Launcher(problem, workspace, stream).run();
+}
+
+}  // namespace nybble::attn

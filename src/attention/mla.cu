@@ -1,0 +1,8 @@
+#include "attention/mla_kernel.cuh"
+
+namespace nybble::attn {
+
+template void launch_instance<Float16>(const Params<MlaPlan>&, Stream);
+template void launch_instance<BFloat16>(const Params<MlaPlan>&, Stream);
+
+}  // namespace nybble::attn

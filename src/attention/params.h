@@ -1,0 +1,34 @@
+// The argument of a GPU kernel.
+#pragma once
+
+#include "attention/decode_plan.h"
+#include "attention/mla_plan.h"
+#include "attention/prefill_plan.h"
+#include "attention/tile_copy.h"
+
+namespace nybble::attn {
+
+template <class Plan>
+struct Params {
+  Problem problem;
+  Plan plan;
+  PartStore store;
+  bool overlaps = false;  ///< Whether the kernel starts before the previous one has ended.
+  QueryCopy q_copy;
+  TileCopy k_copy;
+  TileCopy v_copy;
+};
+
+// These pick a kernel's instance for keys and values of type Kv, and launch it.
+template <class Kv>
+void launch_instance(const Params<DecodePlan>& params, Stream stream);
+template <class Kv>
+void launch_instance(const Params<MlaPlan>& params, Stream stream);
+template <class Kv>
+void launch_instance(const Params<PrefillPlan>& params, Stream stream);
+
+/// Launches the kernel that merges the parts in `store`.
+void launch_merge(const Problem& problem, const Shares& shares, const PartStore& store,
+                  bool overlaps, Stream stream);
+
+}  // namespace nybble::attn

@@ -1,0 +1,145 @@
+// The prefill kernel's producers, one warp each.
+#pragma once
+
+#include "attention/params.h"
+#include "attention/tile_feed.cuh"
+#include "attention/warpgroup.cuh"
+#include "attention/widening_ring.cuh"
+#include "device/warp.cuh"
+
+namespace nybble::attn {
+
+/// A tile of rows of one KV head. It has at least one tile of keys, but the one after the last has
+/// none.
+struct Unit {
+  KeyRun run;
+  Range rows;
+
+  /// One warpgroup's rows. There may be none.
+  __device__ Range rows_of(int group) const {
+    return {rows.first + group * kGroupRows, min(rows.count - group * kGroupRows, kGroupRows)};
+  }
+};
+static_assert(sizeof(Unit) <= PrefillPlan::kUnitBytes);
+
+/// Calls `function(unit)` for each of the block's units, which stays in shared memory meanwhile.
+template <class Function>
+__device__ __forceinline__ void for_each_unit(ptx::SharedAddress shared, const PrefillPlan& plan,
+                                              const Function& function) {
+  RingCursor units(shared, plan.units);
+#pragma unroll 1
+  while (true) {
+    const RingSlot slot = units.take_full();
+    const Unit& unit = ptx::shared_at<Unit>(slot.data);
+    const int tiles = ptx::warp_uniform(unit.run.tiles);
+    if (tiles == 0) return;
+    function(unit, tiles);
+    slot.release();
+  }
+}
+
+// Units are in order of sections. Within one, their rows rise or fall, in turn and falling at the
+// end, so that their cost changes smoothly and ends low. The blocks take them forwards, then
+// backwards.
+template <class Shape>
+__device__ __forceinline__ Unit unit_at(const Problem& problem, const PrefillPlan& plan,
+                                        const Sequence& sequence, int index) {
+  const int rows = problem.rows(sequence);
+  const int row_tiles = ceil_div(rows, PrefillPlan::kRows);
+  const unsigned step = index / plan.section_heads;
+  const int section = plan.sections > 1 ? step / row_tiles : 0;
+  const int tile = step - section * row_tiles;
+  const bool falls =
+      ((problem.sequences.count - sequence.index) * plan.sections - section) % 2 != 0;
+  const int row = (falls ? row_tiles - 1 - tile : tile) * PrefillPlan::kRows;
+  const Range unit_rows{row, min(PrefillPlan::kRows, rows - row)};
+  const int kv_head = section * plan.section_heads.value() + index % plan.section_heads;
+  return {KeyRun::of(sequence, kv_head, problem.keys_of(sequence, unit_rows), Shape::kTileShift),
+          unit_rows};
+}
+
+/// Finds the block's units and tells the other warps. Then it calls `function(unit)`.
+template <class Shape, class Function>
+__device__ __forceinline__ void find_units(const Params<PrefillPlan>& params,
+                                           ptx::SharedAddress shared, const Function& function) {
+  const Problem& problem = params.problem;
+  const Sequences& sequences = problem.sequences;
+  const PrefillPlan& plan = params.plan;
+  const int lane = threadIdx.x % 32;
+  RingCursor units = RingCursor::all_free(shared, plan.units);
+  const auto announce = [&](const Unit& unit) {
+    const RingSlot slot = units.take_released();
+    if (lane == 0) ptx::shared_at<Unit>(slot.data) = unit;
+    __syncwarp();
+    ptx::mbarrier_arrive_once(slot.full(), true);
+  };
+  if (sequences.has_lengths()) ptx::wait_for_previous_kernel();
+
+  int index = blockIdx.x;
+  int turn = 2 * (gridDim.x - blockIdx.x) - 1;
+  int64_t so_far = 0;
+#pragma unroll 1
+  for (int first = 0; first < sequences.count; first += 32) {
+    const Sequence own = sequences[min(first + lane, sequences.count - 1)];
+    const bool counts = first + lane < sequences.count && problem.rows(own) >= plan.fewest_rows;
+    const int64_t count =
+        counts ? ceil_div(problem.rows(own), PrefillPlan::kRows) * problem.kv_heads : 0;
+    const int64_t after = so_far + warp_scan(count);
+    so_far = from_lane(after, 31);
+#pragma unroll 1
+    for (; index < min(so_far, int64_t{kMaxLength}); index += turn, turn = 2 * gridDim.x - turn) {
+      const int source = __ffs(__ballot_sync(~0U, after > index)) - 1;
+      const Unit unit =
+          unit_at<Shape>(problem, plan, from_lane(own, source),
+                         from_lane(static_cast<int>(index - (after - count)), source));
+      announce(unit);
+      function(unit);
+    }
+  }
+  announce({});
+}
+
+/// The first warpgroup's queries come from the warp that finds the units.
+template <class Shape>
+__device__ __forceinline__ void feed_queries(const Params<PrefillPlan>& params,
+                                             ptx::SharedAddress shared, int group) {
+  RingCursor ring = RingCursor::all_free(shared, params.plan.queries[group]);
+  const auto copy = [&](const Unit& unit, int /*tiles*/ = 0) {
+    const RingSlot slot = ring.take_released();
+    ptx::wait_for_previous_kernel();
+    copy_queries<Shape::kKSlabs, kGroupRows>(params.problem, params.q_copy, unit.run.sequence,
+                                             unit.run.kv_head, from_lane(unit.rows_of(group), 0),
+                                             slot.data, slot.full());
+    arrive_after_copies<true>(slot.full());
+  };
+  group == 0 ? find_units<Shape>(params, shared, copy) : for_each_unit(shared, params.plan, copy);
+  ptx::wait_for_previous_kernel();
+}
+
+template <class Shape, int kCols>
+__device__ __forceinline__ void feed_tiles(const Params<PrefillPlan>& params,
+                                           ptx::SharedAddress shared, const Cache& cache,
+                                           const TileCopy& copy, const RingLayout& layout,
+                                           const RingLayout& landings) {
+  using Widening = WideningRing<Shape::kTileKeys, kCols>;
+  constexpr bool kNarrow = Shape::kNarrow;
+  TileFeed<typename Shape::Kv, Shape::kTileKeys,
+           kNarrow ? Widening::kNarrowSlabs : kCols / kSlabCols, !kNarrow>
+      feed(cache, copy, false);
+  RingCursor ring = RingCursor::all_free(shared, layout);
+  Widening widening(shared, layout, landings);
+  for_each_unit(shared, params.plan, [&](const Unit& unit, int tiles) {
+    const KeyRun run = unit.run;
+    feed.open(run);
+    ptx::wait_for_previous_kernel();
+    const int page = feed.look_up(run, run.first_key);
+    if constexpr (kNarrow) {
+      feed.copy_run(run, tiles, page, widening, Widening::kOffset);
+      widening.widen_all_but(0);
+    } else {
+      feed.copy_run(run, tiles, page, ring, 0);
+    }
+  });
+}
+
+}  // namespace nybble::attn

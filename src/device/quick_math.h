@@ -1,0 +1,41 @@
+// fp32 functions that take one instruction on the GPU. There they are good to about 22 bits,
+// and treat subnormal numbers as zero.
+#pragma once
+
+#include <cmath>
+#include <numbers>
+
+#include "runtime/host_device.h"
+
+namespace nybble {
+
+inline constexpr float kLog2E = std::numbers::log2e_v<float>;
+
+NYBBLE_HD float quick_exp2(float x) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return std::exp2(x);
+#endif
+}
+
+NYBBLE_HD float quick_log2(float x) {
+#ifdef __CUDA_ARCH__
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return std::log2(x);
+#endif
+}
+
+NYBBLE_HD float quick_reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return 1 / x;
+#endif
+}
+
+}  // namespace nybble

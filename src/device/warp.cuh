@@ -1,0 +1,31 @@
+// Exchanges between the lanes of a whole warp.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+namespace nybble {
+
+template <class Value>
+__device__ __forceinline__ Value from_lane(Value value, int lane) {
+  uint32_t words[sizeof(Value) / 4];
+  static_assert(sizeof(words) == sizeof(Value));
+  memcpy(words, &value, sizeof(Value));
+#pragma unroll
+  for (uint32_t& word : words) word = __shfl_sync(~0U, word, lane);
+  memcpy(&value, words, sizeof(Value));
+  return value;
+}
+
+/// The sum over this lane and those before it.
+template <class Value>
+__device__ __forceinline__ Value warp_scan(Value value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const Value before = __shfl_up_sync(~0U, value, distance);
+    if (threadIdx.x % 32 >= distance) value += before;
+  }
+  return value;
+}
+
+}  // namespace nybble
