@@ -1,7 +1,6 @@
 """Times `attention` on a GPU beside its floor and cuDNN, in microseconds, as CSV."""
 
 import argparse
-import time
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -77,13 +76,7 @@ class Case:
         call = partial(scaled_dot_product_attention, is_causal=self.causal, enable_gqa=True)
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             operands = [[x.transpose(1, 2) for x in qkv] for qkv in self.operands()]
-            return rested_us([partial(call, *qkv) for qkv in operands])
-
-
-def rested_us(calls: list[Call]) -> float:
-    torch.cuda.synchronize()
-    time.sleep(0.3)  # So that the last case's power draw does not slow this one.
-    return time_us(calls, GPU)
+            return time_us([partial(call, *qkv) for qkv in operands], GPU)
 
 
 def decode(batch: int, keys: int, queries: int = 1) -> Case:
@@ -152,7 +145,7 @@ def main() -> None:
     print("suite,case,nybble_us,floor_us,cudnn_us")
     for suite in parser.parse_args().suite:
         for name, case in suites[suite]().items():
-            times = rested_us(case.calls()), case.floor_us(), case.cudnn_us()
+            times = time_us(case.calls(), GPU), case.floor_us(), case.cudnn_us()
             print(suite, name, *(f"{us:.1f}" if us else "" for us in times), sep=",", flush=True)
 
 

@@ -2,7 +2,8 @@
 
 import operator
 from collections.abc import Collection
-from typing import SupportsIndex
+from numbers import Real
+from typing import SupportsIndex, cast
 
 import torch
 
@@ -18,12 +19,19 @@ def check_tensor(name: str, value: object, dims: int | None = None) -> torch.Ten
 
 
 def check_integer(name: str, value: object, least: int) -> int:
-    if not isinstance(value, SupportsIndex):
-        raise TypeError(f"{name} is a {type(value).__name__}, but must be an int")
-    number = operator.index(value)
+    try:
+        number = operator.index(cast(SupportsIndex, value))
+    except TypeError:
+        raise TypeError(f"{name} is a {type(value).__name__}, but must be an int") from None
     if not least <= number < 2**63:
         raise ValueError(f"{name} is {number}, but must be from {least} to 2**63 - 1")
     return number
+
+
+def check_number(name: str, value: object) -> float:
+    if not isinstance(value, (float, Real)):
+        raise TypeError(f"{name} is a {type(value).__name__}, but must be a number")
+    return float(value)
 
 
 def check_choice(name: str, value: object, allowed: Collection[object]) -> None:

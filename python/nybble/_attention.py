@@ -6,13 +6,30 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from nybble._arguments import check_integer, check_tensor
+from nybble._arguments import check_integer, check_number, check_tensor
 from nybble._native import ops
 
 Scale = float | Tensor
 
 _attention = ops.attention.default
 _BLOCK_COLS = 16  # That share a scale in NVFP4.
+
+# In the order that csrc/attention_ops.cpp reads them.
+_INPUTS = (
+    "q",
+    "k",
+    "v",
+    "kv_lens",
+    "page_table",
+    "v_page_table",
+    "q_starts",
+    "kv_starts",
+    "tree_mask",
+    "tree_offsets",
+    "sinks",
+)
+_SCALES = ("scale", "q_scale", "k_scale", "v_scale", "out_scale", "global_scale")
+_RESULTS = ("out", "lse", "stats", "block_scales")
 
 
 def attention(
@@ -94,43 +111,33 @@ def attention(
     lse = q.new_empty(rows, dtype=torch.float32) if return_lse else None
     stats = q.new_empty((*rows, 2), dtype=torch.float32) if return_stats else None
 
-    # In the order that csrc/attention_ops.cpp reads them.
-    inputs: dict[str, object] = {
-        "q": q,
-        "k": k,
-        "v": v,
-        "kv_lens": kv_lens,
-        "page_table": page_table,
-        "v_page_table": v_page_table,
-        "q_starts": q_starts,
-        "kv_starts": kv_starts,
-        "tree_mask": tree_mask,
-        "tree_offsets": tree_offsets,
-        "sinks": sinks,
-    }
-    scales = {
-        "scale": 1.0 if scale is None else scale,
-        "q_scale": q_scale,
-        "k_scale": k_scale,
-        "v_scale": v_scale,
-        "out_scale": out_scale,
-        "global_scale": global_scale,
-    }
-    numbers = []
-    for name, value in scales.items():
-        is_number = isinstance(value, (float, int))
-        inputs[name] = None if is_number else value
-        numbers.append(value if is_number else 1.0)
-    if softcap is not None and not isinstance(softcap, (float, int)):
-        raise TypeError(f"softcap is a {type(softcap).__name__}, but must be a number")
-    numbers.append(softcap or 0.0)
-
-    given, present = _compact(inputs)
-    results, wanted = _compact(
-        {"out": out, "lse": lse, "stats": stats, "block_scales": block_scales}
+    scales = (1.0 if scale is None else scale, q_scale, k_scale, v_scale, out_scale, global_scale)
+    tensors = (
+        q,
+        k,
+        v,
+        kv_lens,
+        page_table,
+        v_page_table,
+        q_starts,
+        kv_starts,
+        tree_mask,
+        tree_offsets,
+        sinks,
     )
+    inputs, present = _compact(tensors, _INPUTS)
+    numbers = [*scales, 0.0 if softcap is None else check_number("softcap", softcap)]
+    for index, value in enumerate(scales):
+        if type(value) is float:
+            continue
+        if isinstance(value, Tensor):
+            inputs.append(check_tensor(_SCALES[index], value))
+            present |= 1 << len(_INPUTS) + index
+            value = 1.0
+        numbers[index] = check_number(_SCALES[index], value)
+    results, wanted = _compact((out, lse, stats, block_scales), _RESULTS)
     integers = (
-        present | wanted << len(inputs),
+        present | wanted << len(_INPUTS) + len(_SCALES),
         int(bool(causal)),
         0 if window is None else check_integer("window", window, 1),
         0 if chunk is None else check_integer("chunk", chunk, 1),
@@ -139,8 +146,8 @@ def attention(
         int(scale is not None),
     )
     if _only_check:
-        return ops.why_attention_is_unsupported(given, results, integers, numbers)
-    _attention(given, results, integers, numbers)
+        return ops.why_attention_is_unsupported(inputs, results, integers, numbers)
+    _attention(inputs, results, integers, numbers)
     if len(results) == 1:
         return out
     return tuple(result for result in (out, block_scales, lse, stats) if result is not None)
@@ -180,12 +187,12 @@ def merge_attention(
     return out, lse
 
 
-def _compact(tensors: dict[str, Any]) -> tuple[list[Tensor], int]:
+def _compact(tensors: Sequence[object], names: Sequence[str]) -> tuple[list[Tensor], int]:
     """Those that are not None, and a bit for each that says so."""
     given, present = [], 0
-    for index, (name, tensor) in enumerate(tensors.items()):
+    for index, tensor in enumerate(tensors):
         if tensor is not None:
-            given.append(check_tensor(name, tensor))
+            given.append(check_tensor(names[index], tensor))
             present |= 1 << index
     return given, present
 

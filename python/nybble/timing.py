@@ -12,6 +12,7 @@ Call = Callable[[], object]
 _COLD_BYTES = 320 << 20  # Over six times an H100's L2.
 _MAX_COPIES = 256
 _REPLAYS = 7
+_REST_SECONDS = 0.1  # So that the power drawn for the last timing does not slow this one.
 
 
 def cold_copies(nbytes: int) -> int:
@@ -34,6 +35,7 @@ def time_us(calls: Sequence[Call], device: torch.device) -> float:
             for call in sequence:
                 call()
             graph.capture_end()
+        time.sleep(_REST_SECONDS)
         start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         milliseconds = []
         for _ in range(1 + _REPLAYS):

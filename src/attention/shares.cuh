@@ -24,12 +24,13 @@ class ShareFinder {
   __device__ __forceinline__ void for_each_piece(const Visit& visit) {
     const int count = problem_.sequences.count;
     if (team_ >= shares_.teams) return;
-    const int lane = threadIdx.x % 32;
-    lengths_ = problem_.sequences.read(first_index());
-    Entry entry = entry_of(lane, problem_.sequences.sequence_of(first_index(), lengths_));
+    lengths_ = read_again();
+    Entry entry = entry_of(0, lengths_);
     int64_t later = 0;
-#pragma unroll 1
-    for (int first = 32; first < count; first += 32) later += entry_of(first + lane).length();
+    later_ = walked_ = {};
+#pragma unroll 3
+    for (int first = 32; first < count; first += 32)
+      later += entry_of(first, later_.add(read(first))).length();
     int64_t after = warp_scan(entry.length());
     const int64_t total = from_lane(after, 31) + (count > 32 ? from_lane(warp_scan(later), 31) : 0);
     stretch_ = ceil_div(total, shares_.teams);
@@ -47,23 +48,48 @@ class ShareFinder {
       }
       const int64_t so_far = from_lane(after, 31);
       if (first >= count || so_far >= begin_ + stretch_) return;
-      entry = entry_of(first + lane);
+      entry = entry_of(first, walked_.add(read(first)));
       after = so_far + warp_scan(entry.length());
     }
   }
 
-  /// Reads the lengths again, for `still_holds`.
-  __device__ Lengths read_again() const { return problem_.sequences.read(first_index()); }
+  /// Reads the first lengths again, for `still_holds`.
+  __device__ Lengths read_again() const { return read(0); }
 
-  /// Whether what `for_each_piece` is going by, or last went by, is known to be true.
-  __device__ bool still_holds(const Lengths& lengths) const {
-    return team_ >= shares_.teams ||
-           (__all_sync(~0U, lengths == lengths_) && problem_.sequences.count <= 32);
+  /// Whether all that `for_each_piece` has read so far is still true.
+  __device__ __forceinline__ bool still_holds(const Lengths& lengths) const {
+    if (team_ >= shares_.teams) return true;
+    bool holds = lengths == lengths_;
+    Digest now;
+#pragma unroll 3
+    for (int first = 32; first < problem_.sequences.count; first += 32) {
+      now.add(read(first));
+      holds = holds && (now.count != walked_.count || now.hash == walked_.hash);
+    }
+    return __all_sync(~0U, holds && now.hash == later_.hash);
   }
 
  private:
-  __device__ int first_index() const {
-    return min(static_cast<int>(threadIdx.x % 32), problem_.sequences.count - 1);
+  // Stands for the lengths that a lane has read beyond the first 32 sequences.
+  struct Digest {
+    uint64_t hash = 0;
+    int count = 0;
+
+    __device__ const Lengths& add(const Lengths& lengths) {
+      const auto [a, b, c, d, e, f] = lengths;
+      for (const uint2 pair : {make_uint2(a, b), make_uint2(c, d), make_uint2(e, f)}) {
+        hash = (hash ^ (pair.x | uint64_t{pair.y} << 32)) * 0x9e3779b97f4a7c15;
+        hash ^= hash >> 32;
+      }
+      ++count;
+      return lengths;
+    }
+  };
+
+  // Each lane takes one of the sequences from `first` on.
+  __device__ Lengths read(int first) const {
+    return problem_.sequences.read(
+        min(first + static_cast<int>(threadIdx.x % 32), problem_.sequences.count - 1));
   }
 
   struct Entry {
@@ -74,11 +100,9 @@ class ShareFinder {
     __device__ int64_t length() const { return int64_t{steps} * tiles; }
   };
 
-  __device__ __forceinline__ Entry entry_of(int index) const {
-    return entry_of(index, problem_.sequences[min(index, problem_.sequences.count - 1)]);
-  }
-
-  __device__ __forceinline__ Entry entry_of(int index, const Sequence& sequence) const {
+  __device__ __forceinline__ Entry entry_of(int first, const Lengths& lengths) const {
+    const int index = first + threadIdx.x % 32;
+    const Sequence sequence = problem_.sequences.sequence_of(index, lengths);
     const int rows = problem_.rows(sequence);
     if (index >= problem_.sequences.count || rows == 0 || rows > shares_.most_rows)
       return {sequence};
@@ -146,6 +170,8 @@ class ShareFinder {
   const int team_ = blockIdx.x / shares_.team_size;
   const int member_ = blockIdx.x % shares_.team_size;
   Lengths lengths_;
+  Digest later_;   // For the total.
+  Digest walked_;  // On the way to the pieces.
   int64_t stretch_ = 0;
   int64_t begin_ = 0;
 };

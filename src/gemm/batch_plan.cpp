@@ -42,7 +42,7 @@ LastWave share_out(int owners, int helpers, int chunks, const Times& times) {
   const float per_owner = real(helpers) / real(owners);
   const float gives = helpers % owners == 0 ? 1 : 1 / per_owner + 1;
   const float spare = real(chunks) - (gives * times.give + kSignalUs) / times.chunk;
-  const int share = std::max(0, static_cast<int>(spare / (1 + per_owner) + 0.5F));
+  const int share = std::max(0, static_cast<int>(std::lround(spare / (1 + per_owner))));
   const int tail = std::min(share * helpers / owners, chunks - 1);
   if (tail == 0) return {};
   return {ceil_div(tail * owners, share), owners, tail, share};

@@ -42,7 +42,7 @@ class Divisor {
   constexpr Divisor() : Divisor(1) {}
   explicit constexpr Divisor(int value)
       : value_(value),
-        shift_(std::bit_width(static_cast<uint32_t>(value - 1))),
+        shift_(32 - std::countl_zero(static_cast<uint32_t>(value - 1))),
         multiplier_(static_cast<uint32_t>(ceil_div(uint64_t{1} << (31 + shift_), value))) {}
 
   NYBBLE_HD constexpr int value() const { return value_; }

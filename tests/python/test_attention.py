@@ -327,6 +327,47 @@ def test_one_graph_serves_a_growing_cache(gpu):
         assert torch.equal(out, nybble.attention(**direct | {"q": first}))
 
 
+@pytest.mark.parametrize(("q_len", "d", "dv"), [(1, 128, 128), (1, 576, 512), (200, 128, 128)])
+@pytest.mark.parametrize("count", [2, 70])
+def test_lengths_and_pages_may_come_from_a_kernel_that_still_runs(gpu, count, q_len, d, dv):
+    """`linear` lets the next kernel start at once. In float32 it copies small integers' bits."""
+    batch = Batch(gpu, [q_len] * count, [1000] * count, 16, 1, d, dv, page=64, shares_v=True)
+    arguments = batch.arguments()
+    table, size = arguments["page_table"], 17 * count
+    last_lens = [(0, 0), (1000, 3), (70, 1000), (70, 1000), (1000, 70), (999, 0), (1000, 1000)]
+    sources = torch.zeros(len(last_lens), 1, 2**14, dtype=torch.int32, device=gpu)
+    for index, (source, lens) in enumerate(zip(sources, last_lens, strict=True)):
+        lens = integers([500] * (count - 2) + list(lens), gpu)
+        source[0, :size] = torch.cat([table.roll(index, 0).flatten(), lens])
+    eye, live = torch.eye(size, 2**14, device=gpu), torch.zeros_like(sources[0, :, :size])
+
+    def attend(state):
+        pages, lens = state[0, :size].split([16 * count, count])
+        return nybble.attention(**arguments | {"page_table": pages.view(-1, 16), "kv_lens": lens})
+
+    graph, outs = torch.cuda.CUDAGraph(), []
+    with torch.cuda.graph(graph):
+        for source in sources:
+            nybble.linear(source.view(torch.float32), eye, out=live.view(torch.float32), max_sms=4)
+            outs.append(attend(live))
+    graph.replay()
+    assert all(torch.equal(out, attend(source)) for out, source in zip(outs, sources, strict=True))
+
+
+@pytest.mark.parametrize("types", TYPES[::2], ids=str)
+def test_lengths_around_every_tile(device, types):
+    lens = [0, 1, *(size + step for size in (16, 32, 64, 128, 256) for step in (-1, 0, 1))]
+    check(Batch(device, lens, lens, 2, 2, 128, None, *types, layout="packed"), causal=True)
+    check(Batch(device, [1] * len(lens), lens, 8, 2, 128, None, *types))
+
+
+def test_a_prompt_of_131072_tokens(gpu):
+    batch = Batch(gpu, [131072], [131072], 2, 1, 64, layout="packed")
+    out = nybble.attention(**batch.arguments(), causal=True)
+    batch.qs[0] = batch.qs[0][-50:]
+    batch.assert_right(out[-50:], batch.answer(causal=True))
+
+
 def test_same_bits_every_time(device):
     arguments = Batch(device, [1, 2, 90], [5000, 700, 300], d=128).arguments()
     first = nybble.attention(**arguments, causal=True)

@@ -58,6 +58,7 @@ from reference import BAD_ARGUMENT
             lambda a: {"k_scale": a["q"].float()[0, 0, 0]},
             "k_scale has shape [64], but must have [1]",
         ),
+        (lambda a: {"v_scale": "1"}, "v_scale is a str, but must be a number"),
         (lambda a: {"out_scale": 0}, "out_scale is 0"),
         (lambda a: {"sinks": a["q"].float()[0, 0, 0]}, "sinks has shape [64], but must have [8]"),
         (lambda a: {"tree_offsets": a["kv_lens"]}, "there is no tree mask"),
