@@ -35,7 +35,7 @@ def main() -> None:
             points = [(int(r["m"]), float(r["us"])) for r in shown if r["peer"] == peer]
             axis.plot(*zip(*points, strict=True), "o", markersize=3, label=peer)
         axis.set(title=title, xlabel="tokens", ylabel="microseconds", xlim=0, ylim=0)
-        axis.legend()
+    axes[0][-1].legend(loc="upper left", bbox_to_anchor=(1, 1))
     figure.savefig(args.chart, bbox_inches="tight")
 
 
