@@ -8,8 +8,8 @@ namespace nybble::attn {
 struct MlaPlan : FeedPlan {
   static constexpr int kRows = 64;
   static constexpr int kKeys = 64;
-  static constexpr int kTileSlots =
-      3;  ///< So that the scores can start before all of a tile is there.
+  /// So that the scores can start before all of a tile is there.
+  static constexpr int kTileSlots = 3;
   static constexpr int kSlabs = kMlaKeySize / kSlabCols;
 
   /// A slot for each tile in `tiles`. It holds each row's RowTotals, then the factors for its

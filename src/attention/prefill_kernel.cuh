@@ -1,7 +1,7 @@
 // Attention for many queries a sequence, on Hopper.
 //
-//   block       one unit after another: 128 rows of one KV head, over the tiles of keys that they
-//   see warpgroup   64 of the rows
+//   block       one unit after another: 128 rows of one KV head, over the keys that they see
+//   warpgroup   64 of the rows
 //
 // A warpgroup starts one tile's scores together with the last tile's values. The other one keeps
 // the tensor cores busy while it makes its weights.

@@ -116,8 +116,8 @@ class Softmax {
       }
       if (!mask.shows_all(first_key, 2 * kCount)) mask.apply(scores, first_key);
     }
-    float tops[] = {tops_[0], scores[1], tops_[1],
-                    scores[3]};  // Four chains overlap their latency.
+    // Four chains overlap their latency.
+    float tops[] = {tops_[0], scores[1], tops_[1], scores[3]};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) tops[i % 4] = fmaxf(tops[i % 4], scores[i]);
     for (int r = 0; r < 2; ++r) tops_[r] = fmaxf(tops[2 * r], tops[2 * r + 1]);

@@ -11,8 +11,8 @@ namespace nybble {
 namespace {
 
 constexpr Checker kCheck("linear");
-constexpr int64_t kMaxWorkspaceBytes = 32
-                                       << 20;  // With any less, cuBLASLt has slower fp32 kernels.
+// With any less, cuBLASLt has slower fp32 kernels.
+constexpr int64_t kMaxWorkspaceBytes = 32 << 20;
 
 void check_tuning(const LinearTuning& tuning, size_t plans) {
   kCheck.that(tuning.plan >= -1 && tuning.plan < static_cast<int>(plans), "plan is ", tuning.plan,
