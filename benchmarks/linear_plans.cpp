@@ -1,14 +1,17 @@
-// Times `linear` from C++, with the plan that it chooses (index 0) and the runners-up.
+// Times `linear` from C++, with every plan. Index 0 is the one that it chooses.
 //
-//   linear_plans BITS N K M...
+//   linear_plans SCHEME N K M... [, SCHEME N K M...]...
 //
-// bf16, symmetric; groups of 128 with 4 bits and per channel with 8. The method is that of
-// python/nybble/timing.py.
+// SCHEME is w4a16, w8a16, w8a8, sparse, fp8 or w4a8. Results are bf16, and 8-bit activations come
+// quantized. Weights are symmetric, in groups of 128 with 4 bits and per channel with 8. The method
+// is that of python/nybble/timing.py, but a rest lasts only as long as the timing before it.
 #include <algorithm>
 #include <functional>
 #include <iostream>
+#include <map>
 #include <memory>
 #include <random>
+#include <thread>
 #include <vector>
 
 #include "formats/number.h"
@@ -20,7 +23,6 @@ namespace {
 
 constexpr Device kGpu = Device::cuda();
 constexpr DType kType = DType::kBFloat16;
-constexpr int kMostPlans = 24;
 constexpr int64_t kColdBytes = int64_t{320} << 20;
 
 void check(cudaError_t error) { check_cuda(error, "benchmarking"); }
@@ -34,10 +36,13 @@ std::shared_ptr<char> allocate(int64_t bytes) {
 std::shared_ptr<char> random_values(int64_t count) {
   std::mt19937 random(1);
   std::normal_distribution<float> normal;
-  std::vector<BFloat16> values(count);
+  std::vector<BFloat16> values(std::min<int64_t>(count, 1000003));
   for (BFloat16& value : values) value = BFloat16::from(normal(random));
   auto memory = allocate(2 * count);
-  check(cudaMemcpy(memory.get(), values.data(), 2 * count, cudaMemcpyDefault));
+  for (int64_t first = 0; first < count; first += std::ssize(values)) {
+    const int64_t bytes = 2 * std::min(std::ssize(values), count - first);
+    check(cudaMemcpy(memory.get() + 2 * first, values.data(), bytes, cudaMemcpyDefault));
+  }
   return memory;
 }
 
@@ -45,14 +50,14 @@ float time_us(const std::vector<Weight>& weights, const std::function<void(const
   cudaGraph_t graph = nullptr;
   cudaGraphExec_t replay = nullptr;
   check(cudaStreamBeginCapture(cudaStreamPerThread, cudaStreamCaptureModeGlobal));
-  const size_t calls = round_up<size_t>(32, weights.size());
+  const size_t calls = round_up<size_t>(16, weights.size());
   for (size_t i = 0; i < calls; ++i) call(weights[i % weights.size()]);
   check(cudaStreamEndCapture(cudaStreamPerThread, &graph));
   check(cudaGraphInstantiate(&replay, graph));
 
   std::array<cudaEvent_t, 2> events{};
   for (cudaEvent_t& event : events) check(cudaEventCreate(&event));
-  std::array<float, 5> milliseconds{};
+  std::array<float, 3> milliseconds{};
   for (float& time : milliseconds) {
     check(cudaEventRecord(events[0], cudaStreamPerThread));
     check(cudaGraphLaunch(replay, cudaStreamPerThread));
@@ -64,35 +69,56 @@ float time_us(const std::vector<Weight>& weights, const std::function<void(const
   check(cudaGraphExecDestroy(replay));
   check(cudaGraphDestroy(graph));
   std::sort(milliseconds.begin(), milliseconds.end());
-  return milliseconds[2] * 1e3F / static_cast<float>(calls);
+  std::this_thread::sleep_for(std::chrono::duration<float, std::milli>(3 * milliseconds[1]));
+  return milliseconds[1] * 1e3F / static_cast<float>(calls);
 }
 
-void compare_plans(const std::vector<Weight>& weights, int64_t m) {
+void compare_plans(const std::string& scheme, const std::vector<Weight>& weights, int64_t m) {
   const WeightSpec& spec = weights[0].spec;
   const auto inputs = random_values(m * spec.k);
   const auto outputs = allocate(2 * m * spec.n);
-  const auto x = TensorView::matrix(inputs.get(), kType, kGpu, m, spec.k);
+  auto x = TensorView::matrix(inputs.get(), kType, kGpu, m, spec.k);
+  const auto codes = allocate(m * spec.k);
+  const auto scales = allocate(4 * m);
+  std::optional<Scale> x_scale;
+  if (spec.inputs != Inputs::k16Bit) {
+    const DType dtype = spec.inputs == Inputs::kInt8 ? DType::kInt8 : DType::kFloat8E4M3;
+    const auto narrow = MutableTensorView::matrix(codes.get(), dtype, kGpu, m, spec.k);
+    const auto found = MutableTensorView::vector(scales.get(), DType::kFloat32, kGpu, m);
+    quantize_activations(x, narrow, found, cudaStreamPerThread);
+    x = narrow;
+    x_scale = Scale{.tensor = found};
+  }
   const auto out = MutableTensorView::matrix(outputs.get(), kType, kGpu, m, spec.n);
   const int64_t bytes = linear_workspace_bytes(x, weights[0]);
   const auto workspace = allocate(bytes);
   int index = 0;
   for (const std::string& plan : linear_plans(m, weights[0])) {
-    if (index == kMostPlans) break;
     const LinearOptions options{
         .tuning = {.plan = index},
-        .workspace = MutableTensorView::vector(workspace.get(), DType::kUInt8, kGpu, bytes)};
+        .workspace = MutableTensorView::vector(workspace.get(), DType::kUInt8, kGpu, bytes),
+        .x_scale = x_scale};
     const float us =
         time_us(weights, [&](const Weight& w) { linear(x, w, out, options, cudaStreamPerThread); });
-    std::cout << spec.bits << ',' << spec.n << ',' << spec.k << ',' << m << ',' << us << ','
-              << index++ << ',' << plan << std::endl;
+    std::cout << scheme << ',' << spec.n << ',' << spec.k << ',' << m << ',' << us << ',' << index++
+              << ',' << plan << std::endl;
   }
 }
 
 void run(const std::vector<std::string>& arguments) {
-  if (arguments.size() < 4) throw InvalidArgument("usage: linear_plans BITS N K M...");
-  const int bits = std::stoi(arguments[0]);
-  const WeightSpec spec{std::stoll(arguments[1]), std::stoll(arguments[2]), bits,
-                        bits == 4 ? 128 : WeightSpec::kPerChannel};
+  if (arguments.size() < 4) throw InvalidArgument("usage: linear_plans SCHEME N K M...");
+  const std::string& scheme = arguments[0];
+  const std::map<std::string, Inputs> inputs{{"w4a16", Inputs::k16Bit}, {"w8a16", Inputs::k16Bit},
+                                             {"w8a8", Inputs::kInt8},   {"sparse", Inputs::kInt8},
+                                             {"fp8", Inputs::kE4M3},    {"w4a8", Inputs::kInt8}};
+  if (!inputs.contains(scheme)) throw InvalidArgument("there is no scheme " + scheme);
+  const int bits = scheme.starts_with("w4") ? 4 : 8;
+  const WeightSpec spec{.n = std::stoll(arguments[1]),
+                        .k = std::stoll(arguments[2]),
+                        .bits = bits,
+                        .group_size = bits == 4 ? 128 : WeightSpec::kPerChannel,
+                        .inputs = inputs.at(scheme),
+                        .sparse = scheme == "sparse"};
   const int64_t bytes = packed_bytes(spec);
   const int64_t stride = round_up(bytes, 512);
   const int64_t copies = std::clamp<int64_t>(ceil_div(kColdBytes, stride), 2, 256);
@@ -109,8 +135,8 @@ void run(const std::vector<std::string>& arguments) {
   }
   check(cudaDeviceSynchronize());
 
-  std::cout << "bits,n,k,m,us,index,plan\n";
-  for (size_t i = 3; i < arguments.size(); ++i) compare_plans(weights, std::stoll(arguments[i]));
+  for (size_t i = 3; i < arguments.size(); ++i)
+    compare_plans(scheme, weights, std::stoll(arguments[i]));
 }
 
 }  // namespace
@@ -118,7 +144,12 @@ void run(const std::vector<std::string>& arguments) {
 
 int main(int argc, char** argv) {
   try {
-    nybble::run({argv + 1, argv + argc});
+    std::cout << "scheme,n,k,m,us,index,plan\n";
+    for (char** first = argv; first != argv + argc;) {
+      char** end = std::find(first + 1, argv + argc, std::string_view(","));
+      nybble::run({first + 1, end});
+      first = end;
+    }
   } catch (const std::exception& error) {
     std::cerr << error.what() << '\n';
     return 1;

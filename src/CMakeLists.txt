@@ -7,11 +7,16 @@ add_library(nybble STATIC
   attention/prefill_plan.cpp
   attention/problem.cpp
   attention/shares.cpp
+  ffn/calibration.cpp
+  ffn/feed_forward.cpp
+  ffn/layer.cpp
   formats/column_order.cpp
   formats/weight.cpp
   gemm/batch_plan.cpp
   gemm/blas_plan.cpp
+  gemm/call.cpp
   gemm/cpu.cpp
+  gemm/cpu_bytes.cpp
   gemm/cpu_dense.cpp
   gemm/decode_plan.cpp
   gemm/linear.cpp
@@ -19,6 +24,7 @@ add_library(nybble STATIC
   gemm/portable_plan.cpp
   gemm/problem.cpp
   gemm/strip_plan.cpp
+  gemm/x_quantizer.cpp
   runtime/check.cpp
   runtime/device.cpp
 )
@@ -49,7 +55,12 @@ if(NYBBLE_CUDA)
     attention/prefill_fp16.cu
     gemm/batch_bf16.cu
     gemm/batch_fp16.cu
+    gemm/batch_fp8.cu
+    gemm/batch_sparse.cu
+    gemm/batch_w4a8.cu
+    gemm/batch_w8a8.cu
     gemm/decode_bf16.cu
+    gemm/decode_bytes.cu
     gemm/decode_fp16.cu
     runtime/clusters.cu
   )
@@ -72,8 +83,10 @@ if(NYBBLE_CUDA)
     gemm/gather.cu
     gemm/launch.cpp
     gemm/portable_bf16.cu
+    gemm/portable_bytes.cu
     gemm/portable_fp16.cu
     gemm/strip.cu
+    gemm/x_quantizer.cu
     runtime/blas.cpp
     runtime/cuda.cpp
     runtime/tensor_map.cpp

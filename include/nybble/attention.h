@@ -7,12 +7,6 @@
 
 namespace nybble {
 
-/// A factor from the host, or one float32 in device memory, which kernels read when they run.
-struct Scale {
-  float value = 1;
-  std::optional<TensorView> tensor{};  ///< Takes the place of `value`.
-};
-
 /// Where each sequence's queries and keys are. All are int32, and only kernels read them.
 struct AttentionBatch {
   /// `[batch]`: the keys that each sequence has, those of its queries included. By default, all

@@ -34,7 +34,8 @@ struct LinearTuning {
   int max_sms = 0;  ///< The most SMs to occupy. By default, all.
 };
 
-/// What follows the product, in this order and all in fp32.
+/// What follows the product, in this order and all in fp32. With 8-bit activations, `bias` and
+/// `residual` may each be fp16, bf16 or fp32.
 struct LinearOptions {
   std::optional<TensorView> bias{};  ///< `[n]` or `[m, n]`.
   Activation activation = Activation::kIdentity;
@@ -47,8 +48,16 @@ struct LinearOptions {
   LinearTuning tuning{};
 
   /// Scratch memory: a uint8 vector, aligned to 16, that may hold anything. With less than
-  /// `linear_workspace_bytes` the call takes a slower plan, and is still right.
+  /// `linear_workspace_bytes` the call takes a slower plan, and is still right. But x that is to be
+  /// quantized, or 8-bit x that is not aligned to 16 or meets an act-order weight, needs some.
   std::optional<MutableTensorView> workspace{};
+
+  /// For 8-bit activations: what a stored 1 is worth, as one value or `[m]`. 8-bit `x` needs it.
+  /// Other `x` is quantized with it or, without it, as by `quantize_activations`.
+  std::optional<Scale> x_scale{};
+
+  /// For an int8 `out`, which needs it: what a stored 1 is worth.
+  std::optional<float> out_scale{};
 };
 
 /// `out = x @ weight.T` and what `options` adds, summed in fp32 and rounded once.
@@ -56,10 +65,14 @@ struct LinearOptions {
 /// `x` is `[m, k]` and `out` is `[m, n]`. All but the weight have contiguous rows at any distance,
 /// and the weight's dtype and device. `out` overlaps no input. The call allocates nothing and does
 /// not wait for `stream`.
+///
+/// With a weight for 8-bit activations, `x` has their dtype or any of fp16, bf16 and fp32. `out`
+/// has one of those three, or int8. For w8a8 it may be int32, which takes the exact sums.
 void linear(const TensorView& x, const LinearWeight& weight, const MutableTensorView& out,
             const LinearOptions& options = {}, Stream stream = nullptr);
 
-/// The workspace that `linear` can use for these operands: at most 32 MiB.
+/// The workspace that `linear` can use for these operands: at most 32 MiB, and for 8-bit
+/// activations 256 MiB more.
 int64_t linear_workspace_bytes(const TensorView& x, const LinearWeight& weight);
 
 /// Describes the plans that `linear` has for `m` tokens, its own choice first. They

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <initializer_list>
+#include <optional>
 #include <ostream>
 #include <type_traits>
 
@@ -10,7 +11,7 @@
 
 namespace nybble {
 
-enum class DType { kFloat16, kBFloat16, kFloat32, kUInt8, kInt32, kFloat8E4M3 };
+enum class DType { kFloat16, kBFloat16, kFloat32, kUInt8, kInt32, kFloat8E4M3, kInt8 };
 
 constexpr int size_of(DType dtype) {
   if (dtype == DType::kFloat32 || dtype == DType::kInt32) return 4;
@@ -66,5 +67,11 @@ struct BasicTensorView {
 
 using TensorView = BasicTensorView<const void>;
 using MutableTensorView = BasicTensorView<void>;
+
+/// A factor from the host, or float32 in device memory, which kernels read when they run.
+struct Scale {
+  float value = 1;
+  std::optional<TensorView> tensor{};  ///< Takes the place of `value`.
+};
 
 }  // namespace nybble

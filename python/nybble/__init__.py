@@ -2,12 +2,14 @@
 
 from nybble._attention import attention, merge_attention, why_attention_is_unsupported
 from nybble._linear import linear, linear_plans
-from nybble._quantize import quantize
+from nybble._quantize import quantize, quantize_activations
 from nybble._weight import Weight
+from nybble.feed_forward import Int8FeedForward
 from nybble.layers import QuantizedLinear
 from nybble.models import convert, from_pretrained
 
 __all__ = [
+    "Int8FeedForward",
     "QuantizedLinear",
     "Weight",
     "attention",
@@ -17,5 +19,6 @@ __all__ = [
     "linear_plans",
     "merge_attention",
     "quantize",
+    "quantize_activations",
     "why_attention_is_unsupported",
 ]

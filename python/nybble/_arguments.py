@@ -37,4 +37,5 @@ def check_number(name: str, value: object) -> float:
 def check_choice(name: str, value: object, allowed: Collection[object]) -> None:
     if not any(type(value) is type(choice) and value == choice for choice in allowed):
         *others, last = map(repr, allowed)
-        raise ValueError(f"{name} is {value!r}, but must be {', '.join(others)} or {last}")
+        choices = f"{', '.join(others)} or {last}" if others else last
+        raise ValueError(f"{name} is {value!r}, but must be {choices}")

@@ -5,14 +5,16 @@ from functools import lru_cache
 
 import torch
 
-from nybble._arguments import check_choice, check_tensor
+from nybble._arguments import check_choice, check_number, check_tensor
 from nybble._native import ops
+from nybble._schemes import FLOAT_DTYPES
 from nybble._weight import Weight
 
 # In the order of the C++ enums.
-_ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh")
+ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh")
 _GATES = (None, "interleaved", "halves")
 _RESIDUAL_OPS = ("add", "multiply")
+_OUT_DTYPES = (*FLOAT_DTYPES, torch.int8, torch.int32)
 
 _linear = ops.linear.default
 _fused_linear = ops.fused_linear.default
@@ -34,10 +36,14 @@ def linear(
     clamp: float | None = None,
     plan: int | None = None,
     max_sms: int | None = None,
+    x_scale: float | torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    out_scale: float | None = None,
 ) -> torch.Tensor:
     """`activation(x @ w.T + bias) + residual` for `x` of shape `[..., k]`, rounded once.
 
-    All tensors have the weight's dtype and device. docs/api.md has the details.
+    All tensors have the weight's device and, unless it is for 8-bit activations, its dtype.
+    docs/api.md and docs/int8.md have the details.
 
     Args:
         w: a `Weight`, or an `[n, k]` tensor in float16, bfloat16 or float32 with any strides.
@@ -51,16 +57,25 @@ def linear(
         clamp: bounds the result's magnitude.
         plan: an index into `linear_plans`.
         max_sms: the most SMs to occupy.
+        x_scale: what a 1 in int8 or e4m3 `x` is worth, for all tokens or for each. Other `x` is
+            quantized with it, or by default as `quantize_activations` does.
+        out_dtype: with 8-bit activations, any float dtype, int8, or int32 for the exact sums.
+        out_scale: what a 1 in an int8 result is worth.
     """
     data, spec = _operand(w)
     choices = (activation, gate, residual_op, final_relu, plan, max_sms)
+    if out_dtype is not None or out_scale is not None:
+        out = _result(x, w, gate, out, out_dtype)
+        out_scale = None if out_scale is None else check_number("out_scale", out_scale)
+    is_plain = choices == _PLAIN and residual is None and clamp is None and x_scale is None
     try:
-        if out is not None:
-            _linear_into(x, data, spec, bias, residual, _encode(*choices), clamp, out)
-        elif choices == _PLAIN and residual is None and clamp is None:
-            out = _linear(x, data, spec, bias)
+        if out is None and is_plain:
+            return _linear(x, data, spec, bias)  # type: ignore[no-any-return]
+        operands = (x, data, spec, bias, residual, _encode(*choices), clamp, *_split(x_scale))
+        if out is None:
+            out = _fused_linear(*operands)
         else:
-            out = _fused_linear(x, data, spec, bias, residual, _encode(*choices), clamp)
+            _linear_into(*operands, out_scale, out)
     except (RuntimeError, ValueError):
         # Checked only now, to keep the cost off calls that succeed.
         for name, value in {"bias": bias, "residual": residual, "out": out}.items():
@@ -85,6 +100,29 @@ def _operand(w: object) -> tuple[torch.Tensor, Sequence[int]]:
     raise TypeError(f"w is a {type(w).__name__}, but must be a nybble.Weight or a torch.Tensor")
 
 
+def _split(x_scale: object) -> tuple[torch.Tensor | None, float | None]:
+    if x_scale is None or isinstance(x_scale, torch.Tensor):
+        return x_scale, None
+    return None, check_number("x_scale", x_scale)
+
+
+def _result(
+    x: torch.Tensor,
+    w: Weight | torch.Tensor,
+    gate: str | None,
+    out: torch.Tensor | None,
+    dtype: torch.dtype | None,
+) -> torch.Tensor:
+    """The output for a call with `out_dtype` or `out_scale`. The second alone asks for int8."""
+    check_choice("out_dtype", dtype, (*_OUT_DTYPES, None))
+    if out is None:
+        cols = w.shape[0] // (1 if gate is None else 2)
+        return check_tensor("x", x).new_empty((*x.shape[:-1], cols), dtype=dtype or torch.int8)
+    if dtype not in (None, check_tensor("out", out).dtype):
+        raise ValueError(f"out has dtype {out.dtype}, but out_dtype is {dtype}")
+    return out
+
+
 @lru_cache(maxsize=256)
 def _encode(
     activation: str | None,
@@ -94,11 +132,11 @@ def _encode(
     plan: int | None,
     max_sms: int | None,
 ) -> tuple[int, ...]:
-    check_choice("activation", activation, _ACTIVATIONS)
+    check_choice("activation", activation, ACTIVATIONS)
     check_choice("gate", gate, _GATES)
     check_choice("residual_op", residual_op, _RESIDUAL_OPS)
     return (
-        _ACTIVATIONS.index(activation),
+        ACTIVATIONS.index(activation),
         _GATES.index(gate),
         _RESIDUAL_OPS.index(residual_op),
         int(final_relu),

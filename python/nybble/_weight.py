@@ -1,46 +1,14 @@
 """A quantized weight in the packed layout."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import replace
 
 import torch
 
 from nybble._arguments import check_choice, check_tensor
 from nybble._codes import Codes
 from nybble._native import DeviceLike, ops, resolve_device
-
-DTYPES = (torch.float16, torch.bfloat16)
-GROUP_SIZES = (32, 64, 128, None)
-
-
-class Spec(NamedTuple):
-    """A weight's shape and format, as the compiled operators take it."""
-
-    n: int
-    k: int
-    bits: int
-    group_size: int  # 0 is per channel
-    has_zeros: int
-    is_bfloat16: int
-    paired: int = 0
-    sorted_k: int = 0  # 0 unless the columns are reordered
-
-    @classmethod
-    def of(
-        cls,
-        shape: torch.Size,
-        bits: int,
-        group_size: int | None,
-        has_zeros: bool,
-        dtype: torch.dtype,
-    ) -> "Spec":
-        check_choice("bits", bits, (4, 8))
-        check_choice("group_size", group_size, GROUP_SIZES)
-        n, k = shape
-        return cls(n, k, bits, group_size or 0, int(has_zeros), int(dtype == torch.bfloat16))
-
-    def allocate(self, device: torch.device) -> torch.Tensor:
-        return torch.empty(ops.packed_bytes(self), dtype=torch.uint8, device=device)
+from nybble._schemes import FLOAT_DTYPES, GroupSize, Scheme, Spec
 
 
 class Weight:
@@ -59,17 +27,28 @@ class Weight:
         codes: torch.Tensor,
         scales: torch.Tensor,
         zeros: torch.Tensor | None = None,
-        bits: int = 4,
-        group_size: int | None = 128,
+        bits: int | None = None,
+        group_size: GroupSize = "default",
         g_idx: torch.Tensor | None = None,
+        scheme: str | None = None,
+        sparse: bool = False,
     ) -> "Weight":
         """Packs uint8 `codes` `[n, k]` with `scales` and `zeros` `[n, groups]`.
 
         `zeros=None` means `2**(bits - 1)`, and `group_size=None` one group for each row.
         `g_idx` `[k]` gives each column's group, for act-order weights. The weight has the dtype
-        of `scales`, float16 or bfloat16.
+        of `scales`.
+
+        Without a `scheme`, the weight is for 16-bit activations, and defaults to 4 bits in groups of
+        128. "w8a8" also takes int8 codes, and "fp8" takes e4m3 or its bits. `sparse` codes must be 2:4.
         """
-        return _pack(Codes(codes, scales, zeros, bits, group_size, g_idx), paired=False)
+        check_choice("bits", bits, (4, 8, None))
+        if scheme is None:
+            scheme, group_size = f"w{bits or 4}a16", 128 if group_size == "default" else group_size
+        chosen = Scheme.named(scheme, group_size, zeros is None, sparse)
+        if bits not in (None, chosen.bits):
+            raise ValueError(f"bits is {bits}, but the scheme {scheme!r} has {chosen.bits}")
+        return _pack(Codes(codes, scales, zeros, chosen.bits, chosen.group_size, g_idx), chosen)
 
     @staticmethod
     def join(weights: Sequence["Weight"]) -> "Weight":
@@ -81,13 +60,13 @@ class Weight:
                 raise TypeError(f"weights[{index}] is a {type(weight).__name__}, not a Weight")
             if weight._format() != weights[0]._format():
                 raise ValueError(
-                    f"weights[{index}] is {weight}, but must have the k, bits, group size, dtype "
+                    f"weights[{index}] is {weight}, but must have the k, scheme, group size, dtype "
                     f"and device of {weights[0]}"
                 )
-        return _pack(Codes.join([weight.unpack() for weight in weights]), paired=False)
+        return _pack(Codes.join([weight.unpack() for weight in weights]), weights[0]._scheme)
 
     def _format(self) -> tuple[object, ...]:
-        return self.shape[1], self.bits, self.group_size, self.dtype, self.device
+        return self.shape[1], self.scheme, self.sparse, self.group_size, self.dtype, self.device
 
     @property
     def shape(self) -> torch.Size:
@@ -95,7 +74,7 @@ class Weight:
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self._spec.is_bfloat16 else torch.float16
+        return FLOAT_DTYPES[self._spec.dtype]
 
     @property
     def device(self) -> torch.device:
@@ -117,6 +96,18 @@ class Weight:
     def symmetric(self) -> bool:
         return not self._spec.has_zeros
 
+    @property
+    def scheme(self) -> str:
+        return self._scheme.name
+
+    @property
+    def sparse(self) -> bool:
+        return bool(self._spec.sparse)
+
+    @property
+    def _scheme(self) -> Scheme:
+        return Scheme.of(self._spec)
+
     def to(self, device: DeviceLike) -> "Weight":
         """This weight on `device`: itself if it is there already, else a copy."""
         if isinstance(device, torch.dtype):
@@ -136,7 +127,7 @@ class Weight:
 
     def paired(self) -> "Weight":
         """This weight packed for `linear(..., gate="halves")`, which is then its only use."""
-        return self if self._spec.paired else _pack(self.unpack(), paired=True)
+        return self if self._spec.paired else _pack(self.unpack(), self._scheme, paired=True)
 
     def shard(self, rank: int, world: int, dim: int) -> "Weight":
         """Part `rank` of `torch.tensor_split(weight, world, dim)`.
@@ -152,12 +143,20 @@ class Weight:
             raise ValueError(f"rank is {rank}, but must be from 0 to {world - 1}")
         start, stop = (r * (size // world) + min(r, size % world) for r in (rank, rank + 1))
         if dim == 1:
-            return _pack(self.unpack().columns(start, stop), paired)
+            if self.sparse and start % 4:
+                raise ValueError(
+                    f"the shard starts at column {start}, but a sparse one must start at a multiple of 4"
+                )
+            return _pack(self.unpack().columns(start, stop), self._scheme, paired)
         rows = torch.arange(start, stop, device=self.device)
-        return _pack(self.unpack().rows(torch.cat([rows, rows + size]) if paired else rows), paired)
+        return _pack(
+            self.unpack().rows(torch.cat([rows, rows + size]) if paired else rows),
+            self._scheme,
+            paired,
+        )
 
     def unpack(self) -> Codes:
-        """The arguments that `from_codes` would make this weight from, as a named tuple."""
+        """The arguments that `from_codes` would make this weight from, up to `g_idx`, by name."""
         n, k = self.shape
         groups = -(-(self._spec.sorted_k or k) // (self.group_size or k))
         codes, zeros = self._packed.new_empty(n, k), self._packed.new_empty(n, groups)
@@ -171,33 +170,37 @@ class Weight:
 
     def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         """The weight's values, rounded to its own dtype by default. float32 is exact."""
-        check_choice("dtype", dtype, (*DTYPES, torch.float32, None))
+        check_choice("dtype", dtype, (*FLOAT_DTYPES, None))
         values = self._packed.new_empty(self.shape, dtype=dtype or self.dtype)
         ops.dequantize(self._packed, self._spec, values)
         return values
 
     def __reduce__(self) -> tuple[Callable[..., "Weight"], tuple[object, ...]]:
         if self._spec.paired:
-            return Weight.paired, (_pack(self.unpack(), paired=False),)
-        return Weight.from_codes, tuple(self.unpack())
+            return Weight.paired, (_pack(self.unpack(), self._scheme),)
+        return Weight.from_codes, (*self.unpack(), self.scheme, self.sparse)
 
     def __deepcopy__(self, memo: object) -> "Weight":
         return self.clone()
 
     def __repr__(self) -> str:
         flags = ", reordered" * bool(self._spec.sorted_k) + ", paired" * self._spec.paired
+        flags += ", sparse" * self.sparse
         return (
-            f"Weight(shape={list(self.shape)}, bits={self.bits}, group_size={self.group_size}, "
+            f"Weight(shape={list(self.shape)}, scheme={self.scheme!r}, group_size={self.group_size}, "
             f"symmetric={self.symmetric}{flags}, dtype={self.dtype}, device='{self.device}')"
         )
 
 
-def _pack(source: Codes, paired: bool) -> Weight:
+def _pack(source: Codes, scheme: Scheme, paired: bool = False) -> Weight:
+    """Takes the group size and the zero points from `source`, and the rest from `scheme`."""
     codes, scales, zeros, bits, group_size, g_idx = source
     check_tensor("codes", codes, dims=2)
-    check_choice("the dtype of scales", check_tensor("scales", scales).dtype, DTYPES)
-    spec = Spec.of(codes.shape, bits, group_size, zeros is not None, scales.dtype)
-    spec = spec._replace(paired=int(paired))
+    check_choice("the dtype of scales", check_tensor("scales", scales).dtype, scheme.dtypes)
+    if group_size is None and (scales.numel() == 1 or scales.shape == codes.shape[:1]):
+        scales = scales.reshape(-1, 1).expand(len(codes), 1)
+    scheme = replace(scheme, group_size=group_size, symmetric=zeros is None)
+    spec = scheme.spec(codes.shape, scales.dtype)._replace(paired=int(paired))
     groups = []
     if g_idx is not None:
         check_tensor("g_idx", g_idx, dims=1)

@@ -7,12 +7,17 @@ import torch
 from torch import nn
 
 from nybble._linear import linear
-from nybble._quantize import Scheme
+from nybble._quantize import quantize_to
 from nybble._weight import Weight
 
 
+def moved(weight: Weight, fn: Callable[[torch.Tensor], torch.Tensor]) -> Weight:
+    """For `Module._apply`, where `to` and its relatives end up. Only their device concerns a Weight."""
+    return weight.to(fn(torch.empty(0, dtype=torch.uint8, device=weight.device)).device)
+
+
 class QuantizedLinear(nn.Module):
-    """`nn.Linear` on a `Weight`. Input of another float dtype is cast, and the result cast back.
+    """`nn.Linear` on a `Weight`. The result has the dtype of the input.
 
     Its state dict holds the dequantized weight, on the CPU, as the layer it replaced would:
     `[k, n]` if `transposed`. Loading a state dict quantizes the weight in it.
@@ -33,6 +38,8 @@ class QuantizedLinear(nn.Module):
         weight = self.weight
         bias: torch.Tensor | None = self.bias
         dtype = weight.dtype
+        if weight._spec.inputs:
+            return linear(x, weight, bias, out_dtype=None if x.dtype == dtype else x.dtype)
         if bias is not None and bias.dtype != dtype:
             bias = bias.to(dtype)
         if x.dtype == dtype or not x.is_floating_point():
@@ -43,9 +50,7 @@ class QuantizedLinear(nn.Module):
         return f"{self.weight}, bias={self.bias is not None}"
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        # `Module.to` and its relatives end up here. Only their choice of device concerns a Weight.
-        probe = torch.empty(0, dtype=torch.uint8, device=self.weight.device)
-        self.weight = self.weight.to(fn(probe).device)
+        self.weight = moved(self.weight, fn)
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
@@ -77,8 +82,7 @@ class QuantizedLinear(nn.Module):
             values = (values.T if self.transposed else values).to(old.device)
             # Rounding a weight's own values again could move them.
             if not torch.equal(values, old.dequantize().to(values.dtype)):
-                scheme = Scheme(old.bits, old.group_size, old.symmetric)
-                self.weight = scheme.quantize(values, old.dtype)
+                self.weight = quantize_to(old._scheme, values, old.dtype)
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )

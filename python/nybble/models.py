@@ -13,8 +13,8 @@ from torch import nn
 
 from nybble._arguments import check_choice
 from nybble._native import DeviceLike, ops, resolve_device
-from nybble._quantize import GroupSize, Scheme
-from nybble._weight import DTYPES
+from nybble._quantize import quantize_to
+from nybble._schemes import FLOAT_DTYPES, GroupSize, Scheme
 from nybble.layers import QuantizedLinear
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ def from_pretrained(
     """
     if quantize is not None:
         Scheme.named(quantize, group_size, symmetric)  # Fails before a long download.
-    check_choice("dtype", dtype, (*DTYPES, torch.float32, None))
+    check_choice("dtype", dtype, (*FLOAT_DTYPES, None))
     target = resolve_device(device)
     model = _load(os.fspath(name_or_path), dtype)
     if quantize is None:
@@ -146,7 +146,7 @@ def _quantize_layer(
     name: str, layer: nn.Module, scheme: Scheme, device: torch.device | None
 ) -> QuantizedLinear:
     try:
-        weight = scheme.quantize(_matrix(layer).detach().to(device))
+        weight = quantize_to(scheme, _matrix(layer).detach().to(device))
     except (ValueError, RuntimeError) as error:
         raise type(error)(f"layer {name}: {error}") from None
     bias = None if layer.bias is None else layer.get_parameter("bias")

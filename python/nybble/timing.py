@@ -4,10 +4,14 @@ import time
 from collections.abc import Callable, Sequence
 from functools import cache
 from statistics import median
+from typing import TypeVar, cast
 
 import torch
 
+from nybble._weight import Weight
+
 Call = Callable[[], object]
+Operand = TypeVar("Operand", bound=torch.Tensor | Weight)
 
 _COLD_BYTES = 320 << 20  # Over six times an H100's L2.
 _MAX_COPIES = 256
@@ -18,6 +22,10 @@ _REST_SECONDS = 0.1  # So that the power drawn for the last timing does not slow
 def cold_copies(nbytes: int) -> int:
     """How many copies of an operand to rotate over."""
     return max(2, min(_MAX_COPIES, -(-_COLD_BYTES // nbytes)))
+
+
+def copies(operand: Operand) -> list[Operand]:
+    return [cast(Operand, operand.clone()) for _ in range(cold_copies(operand.nbytes))]
 
 
 def time_us(calls: Sequence[Call], device: torch.device) -> float:
@@ -48,16 +56,21 @@ def time_us(calls: Sequence[Call], device: torch.device) -> float:
 
 
 def floor_us(
-    nbytes: int, flops: int, device: torch.device, dtype: torch.dtype = torch.half
+    nbytes: int,
+    flops: int,
+    device: torch.device,
+    dtype: torch.dtype = torch.half,
+    sparse: bool = False,
 ) -> float:
     """The least time in which a device can move these bytes and do these operations."""
     if device.type == "cpu":
         return nbytes / _cpu_bytes_per_us()
     gpu = torch.cuda.get_device_properties(device)
     # An H100 starts a dependent kernel in 0.7 us, reads at 95.5% of its bus's rate (3.2 TB/s), and
-    # reaches 800 TFLOP/s on 132 SMs, or 55 in float32.
+    # reaches these TFLOP/s on 132 SMs.
+    peak = 2200 if sparse else {1: 1500, 2: 800, 4: 55}[dtype.itemsize]
     bytes_per_us = 0.955 * 2 * gpu.memory_clock_rate * gpu.memory_bus_width / 8 / 1e3
-    flops_per_us = (55e6 if dtype == torch.float32 else 800e6) / 132 * gpu.multi_processor_count
+    flops_per_us = peak * 1e6 / 132 * gpu.multi_processor_count
     return float(0.7 + max(nbytes / bytes_per_us, flops / flops_per_us))
 
 

@@ -142,7 +142,7 @@ struct Output {
 
   template <class T>
   NYBBLE_HD static void store_as(char* row, int col, const float (&values)[4]) {
-    Quad<T>::from(values).template write<4, true>(reinterpret_cast<T*>(row) + col, 4);
+    Quad<T>::from(values).template write<4, true>(reinterpret_cast<T*>(row) + col, 4, true);
   }
 
   template <class BlockMax>

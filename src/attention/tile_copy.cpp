@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "runtime/gpu.h"
+
 namespace nybble::attn {
 
 namespace {
@@ -15,7 +17,7 @@ int piece_bytes_of(const Heads& heads, int row_bytes) {
 
 // Whether a tensor map can have this dimension.
 bool suits(int count, int64_t stride) {
-  return count == 1 || (count > 1 && stride > 0 && stride < int64_t{1} << 40);
+  return count == 1 || (count > 1 && stride > 0 && stride < kCopyStrideLimit);
 }
 
 MappedDimension dimension(int count, int64_t stride, int box) {

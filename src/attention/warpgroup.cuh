@@ -75,7 +75,7 @@ class LaneQuad {
       } else {
         float four[4];
         read(four, sums, col);
-        if (exists) Quad<T>::from(four).template write<4, true>(target, 4);
+        Quad<T>::from(four).template write<4, true>(target, 4, exists);
       }
     }
   }

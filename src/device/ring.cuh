@@ -97,4 +97,31 @@ class RingCursor {
   uint32_t phase_ = 0;
 };
 
+/// The same in one register, for a ring of `kSlots` that is seldom used.
+template <unsigned kSlots>
+class SmallRingCursor {
+ public:
+  __device__ SmallRingCursor(ptx::SharedAddress shared, const RingLayout& ring)
+      : shared_(shared), ring_(ring) {}
+
+  __device__ RingSlot take_full() {
+    ptx::mbarrier_wait(next().full(), turn_ / kSlots % 2);
+    return take();
+  }
+
+  /// All slots start free.
+  __device__ RingSlot take_released() {
+    ptx::mbarrier_wait(next().empty(), ~turn_ / kSlots % 2);
+    return take();
+  }
+
+ private:
+  __device__ RingSlot next() const { return ring_slot(shared_, ring_, turn_ % kSlots); }
+  __device__ RingSlot take() { return ring_slot(shared_, ring_, turn_++ % kSlots); }
+
+  ptx::SharedAddress shared_;
+  const RingLayout& ring_;
+  unsigned turn_ = 0;
+};
+
 }  // namespace nybble

@@ -12,6 +12,11 @@ inline constexpr int kSlabCols = kSlabRowBytes / 2;  ///< Of 16-bit values.
 inline constexpr int kChunkSlabs = kChunkCols / kSlabCols;
 inline constexpr int kSwizzleBytes = 8 * kSlabRowBytes;  ///< The first slab is aligned to this.
 
+/// The slabs that a chunk of x takes.
+NYBBLE_HD constexpr int chunk_slabs(const Layout& layout) {
+  return layout.takes_bytes() ? 1 : kChunkSlabs;
+}
+
 /// Where a byte of a row is, in its slab.
 NYBBLE_HD constexpr int slab_offset(unsigned row, unsigned byte) {
   return static_cast<int>(row * kSlabRowBytes + (byte ^ row % 8 * 16));

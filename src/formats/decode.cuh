@@ -159,6 +159,39 @@ class SymmetricDecoder {
   uint32_t odd_scale_;
 };
 
+/// Decodes 4-bit codes to int8, for 32 columns a cell.
+class NibbleDecoder {
+  static constexpr uint32_t kOnes = 0x01010101;
+
+ public:
+  /// `zeros` holds the pair's two stored zero-point bytes.
+  __device__ explicit NibbleDecoder(uint32_t zeros) {
+    even_ = __byte_perm(0x80 - (zeros & 0xf), 0, 0);
+    odd_ = __byte_perm(0x80 - (zeros >> 12), 0, 0);
+  }
+
+  /// Half of the A operand, from one word of a cell. With 128 added, no byte borrows from the next.
+  __device__ void decode(uint32_t& even, uint32_t& odd, uint32_t word) const {
+    even = ((word & 0xf * kOnes) + even_) ^ 0x80 * kOnes;
+    odd = ((word >> 4 & 0xf * kOnes) + odd_) ^ 0x80 * kOnes;
+  }
+
+ private:
+  uint32_t even_;
+  uint32_t odd_;
+};
+
+/// The same for a weight without zero points, in under half the instructions. The results are
+/// kFactor times too large.
+struct SymmetricNibbleDecoder {
+  static constexpr float kFactor = 16;
+
+  __device__ void decode(uint32_t& even, uint32_t& odd, uint32_t word) const {
+    even = ptx::and_xor(word << 4, 0xf0f0f0f0, 0x80808080);
+    odd = ptx::and_xor(word, 0xf0f0f0f0, 0x80808080);
+  }
+};
+
 /// One lane's part of a block of weights in shared memory.
 template <int kBits>
 class LaneCodes {
@@ -176,6 +209,17 @@ class LaneCodes {
   __device__ void decode(uint32_t (&a)[4], int step, const Decoder& decoder) const {
     const int even = kBits == 4 ? step : step / 2 * 4 + step % 2;
     decoder.decode(a, words_[even], words_[kBits == 4 ? even : even + 2]);
+  }
+
+  /// The int8 A operands for all of a 4-bit block's spans.
+  template <class DecoderFor>
+  __device__ void decode_int8(uint32_t (&a)[kChunkSpans][4],
+                              const DecoderFor& decoder_for_span) const {
+#pragma unroll
+    for (int word = 0; word < 2 * kChunkSpans; ++word) {
+      uint32_t* half = &a[word / 2][word % 2 * 2];
+      decoder_for_span(word / 2).decode(half[0], half[1], words_[word]);
+    }
   }
 
   /// The two stored zero-point bytes of the lane's pair.

@@ -3,79 +3,39 @@
 // A weight is cut into blocks of one tile (16 rows) by one chunk (128 columns). Two arrays follow
 // each other, both indexed [chunk][tile], so that any run of tiles is one copy:
 //
-//   codes    256 * bits bytes a block
+//   codes    256 * bits bytes a block, in an order that block.h gives
 //   params   a block's scales, [group][row], then its zero points, [group][row], if it has any.
 //            Per-channel weights store the params of chunk 0 only.
 //
-// Codes lie in the order of the tensor cores' A operand (the same for mma.sync m16n8k16 and wgmma).
-// The operand's rows g and g + 8 are the tile's rows 2g and 2g + 1, called a pair. Lane 4g + t
-// holds that pair's columns 2t, 2t + 1, 2t + 8 and 2t + 9 of every 16. What one lane holds of one
-// row over a span of 32 columns is a cell of 8 bytes. A lane's cells lie two together, so that a
-// warp reads 512 adjacent bytes at a time.
-//
-// With 4 bits, a pair shares its cells: the even row has the low nibbles and the odd row the high
-// ones. The odd row's zero point is stored the same way, with the even row's in its low nibble.
+// Weights that tensor cores take as they are stored have one fp32 scale a row in place of params.
 #pragma once
 
 #include <cstdint>
 
-#include "nybble/weight.h"
-#include "runtime/host_device.h"
+#include "formats/block.h"
 
 namespace nybble {
 
-inline constexpr int kTileRows = 16;
-inline constexpr int kTilePairs = kTileRows / 2;
-inline constexpr int kChunkCols = 128;
-inline constexpr int kSpanCols = 32;
-inline constexpr int kChunkSpans = kChunkCols / kSpanCols;
-inline constexpr int kCellBytes = 8;
-inline constexpr int kPairLanes = 4;
 inline constexpr int kScaleBytes = 2;
 
-NYBBLE_HD constexpr int block_code_bytes(int bits) { return kTileRows * kChunkCols * bits / 8; }
-
-/// Where in a block's codes lane `t` of a row's pair has its cell for `span`.
-NYBBLE_HD constexpr int cell_offset(int bits, int row, int span, int t) {
-  const int cell = bits == 4 ? span : 2 * span + row % 2;
-  const int lane = row / 2 * kPairLanes + t;
-  return cell / 2 * 512 + lane * 16 + cell % 2 * kCellBytes;
-}
-
-/// The column, within its span, of a byte of lane `t`'s cell. Adjacent columns are two bytes apart,
-/// so that one mask moves both into the halves of a register.
-NYBBLE_HD constexpr int cell_column(int t, int byte) {
-  return byte / 4 * 16 + byte % 2 * 8 + 2 * t + byte / 2 % 2;
-}
-
-/// The code or zero point of `row` in a stored byte.
-NYBBLE_HD constexpr int field_of(int bits, int row, int byte) {
-  return bits == 8 ? byte : byte >> (row % 2 * 4) & 0xf;
-}
-
-/// The byte stored for the odd row of a pair.
-NYBBLE_HD constexpr int odd_byte(int bits, int even, int odd) {
-  return bits == 8 ? odd : even | odd << 4;
-}
-
-NYBBLE_HD constexpr int symmetric_zero(int bits) { return 1 << (bits - 1); }
-
 struct Layout {
-  int bits = 0;
+  int bits = 0;  ///< That are stored for a value.
   int tiles = 0;
   int chunks = 0;
   int block_groups = 0;  ///< Groups in a block: 1, 2 or 4.
   bool per_channel = false;
   bool has_zeros = false;
+  Scheme scheme = Scheme::kWeightOnly;
 
   static constexpr Layout of(const WeightSpec& spec) {
     const bool per_channel = spec.group_size == WeightSpec::kPerChannel;
-    return {spec.bits,
+    return {stored_bits(scheme_of(spec), spec.bits),
             static_cast<int>(ceil_div(spec.n, kTileRows)),
             static_cast<int>(ceil_div(spec.packed_k(), kChunkCols)),
             per_channel ? 1 : kChunkCols / spec.group_size,
             per_channel,
-            spec.has_zeros};
+            spec.has_zeros,
+            scheme_of(spec)};
   }
 
   /// The blocks of an unquantized weight, which kernels cut from it as they copy.
@@ -86,9 +46,13 @@ struct Layout {
 
   NYBBLE_HD constexpr bool is_dense() const { return block_groups == 0; }
 
+  /// Whether x is int8 or e4m3.
+  NYBBLE_HD constexpr bool takes_bytes() const { return scheme != Scheme::kWeightOnly; }
+
   NYBBLE_HD constexpr int code_bytes() const { return block_code_bytes(bits); }
 
   NYBBLE_HD constexpr int param_bytes() const {
+    if (is_in_cores(scheme)) return 0;
     return block_groups * kTileRows * (kScaleBytes + (has_zeros ? 1 : 0));
   }
 
@@ -114,7 +78,12 @@ struct Layout {
                      : symmetric_zero(bits);
   }
 
-  NYBBLE_HD constexpr int64_t total_bytes() const { return params_at(chunks - 1, tiles); }
+  /// Where a row's fp32 scale is, in a weight that has those.
+  NYBBLE_HD constexpr int64_t row_scale_at(int row) const { return codes_at(chunks, 0) + 4 * row; }
+
+  NYBBLE_HD constexpr int64_t total_bytes() const {
+    return is_in_cores(scheme) ? row_scale_at(tiles * kTileRows) : params_at(chunks - 1, tiles);
+  }
 };
 
 /// The tables of a reordered weight (column_order.h), or null.

@@ -1,4 +1,4 @@
-// The 8- and 4-bit floating-point formats. Conversions round to nearest even and saturate.
+// The 8- and 4-bit formats. Conversions round to nearest even and saturate.
 #pragma once
 
 #include <cmath>
@@ -6,6 +6,38 @@
 #include "formats/number.h"
 
 namespace nybble {
+
+/// NaN becomes 0.
+struct Int8 {
+  static constexpr float kMax = 127;
+
+  uint8_t bits;
+
+  /// The nearest int8, still as a float. From 2^23 up, floats are whole numbers.
+  NYBBLE_HD static float rounded(float value) {
+    return fminf(fmaxf(value, -kMax - 1), kMax) + 0x1.8p23F - 0x1.8p23F;
+  }
+
+  NYBBLE_HD static Int8 from(float value) {
+    return {static_cast<uint8_t>(std::isnan(value) ? 0 : static_cast<int>(rounded(value)))};
+  }
+
+  NYBBLE_HD static uint32_t quad(const float (&values)[4]) {
+    uint32_t word = 0;
+#ifdef __CUDA_ARCH__
+    for (int i = 2; i >= 0; i -= 2) {
+      asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;"
+          : "+r"(word)
+          : "r"(__float2int_rn(values[i + 1])), "r"(__float2int_rn(values[i])));
+    }
+#else
+    for (int i = 0; i < 4; ++i) word |= uint32_t{from(values[i]).bits} << (8 * i);
+#endif
+    return word;
+  }
+
+  NYBBLE_HD float value() const { return static_cast<int8_t>(bits); }
+};
 
 /// It has NaN, but no infinity.
 struct E4M3 {

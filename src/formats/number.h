@@ -92,17 +92,25 @@ struct Float32 {
 };
 
 /// Calls `function.operator()<T>()` with the format of a 16-bit dtype.
+NYBBLE_ANY_CALLER
 template <class Function>
-void dispatch_half(DType dtype, const Function& function) {
+NYBBLE_HD void dispatch_half(DType dtype, const Function& function) {
   dtype == DType::kFloat16 ? function.template operator()<Float16>()
                            : function.template operator()<BFloat16>();
 }
 
 /// The same for a 16- or 32-bit one.
+NYBBLE_ANY_CALLER
 template <class Function>
-void dispatch_float(DType dtype, const Function& function) {
+NYBBLE_HD void dispatch_float(DType dtype, const Function& function) {
   dtype == DType::kFloat32 ? function.template operator()<Float32>()
                            : dispatch_half(dtype, function);
+}
+
+/// A value as an fp16, bf16 or fp32 holds it.
+NYBBLE_HD float rounded_to(DType dtype, float value) {
+  dispatch_float(dtype, [&]<class T>() { value = T::from(value).value(); });
+  return value;
 }
 
 /// Reads element `index` of an array in fp16, bf16, fp32 or uint8.

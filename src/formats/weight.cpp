@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "formats/column_order.h"
-#include "formats/packing.h"
+#include "formats/scans.h"
 #include "formats/validate.h"
 #include "runtime/for_each.h"
 
@@ -65,7 +65,59 @@ bool is_in_order(const WeightSpec& spec, std::span<const int32_t> g_idx) {
                      [&](int32_t group) { return group == plain_group(spec, col++); });
 }
 
+void check_pattern(const Checker& check, const TensorView& codes, Stream stream) {
+  const BrokenPattern search{codes};
+  const int64_t fours = search.row_fours();
+  if (const auto found = find_first(codes.device, stream, codes.shape[0] * fours, search)) {
+    const int64_t col = found->index % fours * 4;
+    check.fail("the weight breaks the 2:4 pattern: row ", found->index / fours, " has ",
+               found->value, " values that are not zero in columns ", col, " to ", col + 3,
+               ", but a sparse weight must have at most 2");
+  }
+}
+
+void check_scheme(const Checker& check, const WeightSpec& spec) {
+  check.choice("inputs", spec.inputs, Inputs::kE4M3);
+  const Scheme scheme = scheme_of(spec);
+  check.that(!spec.sparse || scheme == Scheme::kSparse, "sparse is set, but only w8a8 takes it");
+  check.that(spec.inputs != Inputs::kInt8 || spec.packed_k() <= WeightSpec::kMaxInt8K,
+             "the weight has ", spec.packed_k(),
+             " columns, but with int8 activations must have at most ", WeightSpec::kMaxInt8K);
+  const bool is_half = spec.dtype == DType::kFloat16 || spec.dtype == DType::kBFloat16;
+  if (!is_in_cores(scheme)) {
+    return check.that(is_half, "the dtype of the scales is ", spec.dtype,
+                      ", but must be float16 or bfloat16");
+  }
+  const char* name = scheme == Scheme::kFp8 ? "fp8" : "w8a8";
+  check.that(is_half || spec.dtype == DType::kFloat32, "the dtype of the scales is ", spec.dtype,
+             ", but must be float16, bfloat16 or float32");
+  check.that(spec.bits == 8, "bits is ", spec.bits, ", but ", name, " must have 8");
+  check.that(spec.group_size == WeightSpec::kPerChannel, "group_size is ", spec.group_size,
+             ", but ", name, " must be per channel");
+  check.that(!spec.has_zeros, "the weight has zero points, but ", name, " must be symmetric");
+}
+
+Weight round_and_pack(const WeightSpec& spec, const TensorView& weight, bool per_tensor,
+                      const MutableTensorView& storage, Stream stream) {
+  const Checker check("quantize");
+  const Weight packed = weight_in(check, spec, storage);
+  check.tensor("weight", weight, {spec.n, spec.k},
+               {DType::kFloat32, DType::kFloat16, DType::kBFloat16}, packed.device);
+  check.that(spec.sorted_k == 0, "the spec is reordered, but only pack takes g_idx");
+  check.that(!per_tensor || (!spec.has_zeros && spec.group_size == WeightSpec::kPerChannel),
+             "a weight with one scale must be symmetric and have no groups");
+  check_magnitudes(check, "weight", weight, stream);
+  const float range = per_tensor ? largest_magnitude(weight, stream) : 0;
+  write_packed(spec, RoundedValues{weight, range}, storage, stream);
+  return packed;
+}
+
 }  // namespace
+
+float largest_magnitude(const TensorView& matrix, Stream stream) {
+  const Magnitudes magnitudes{matrix};
+  return find_max(matrix.device, stream, matrix.shape[0] * magnitudes.row_runs(), magnitudes);
+}
 
 void validate(const Checker& check, const WeightSpec& spec) {
   check.that(std::min(spec.n, spec.k) >= 1 && std::max(spec.n, spec.k) <= WeightSpec::kMaxExtent,
@@ -75,8 +127,7 @@ void validate(const Checker& check, const WeightSpec& spec) {
   const int group = spec.group_size;
   check.that(group == 32 || group == 64 || group == 128 || group == WeightSpec::kPerChannel,
              "group_size is ", group, ", but must be 32, 64, 128 or per channel");
-  check.that(spec.dtype == DType::kFloat16 || spec.dtype == DType::kBFloat16,
-             "the dtype of the scales is ", spec.dtype, ", but must be float16 or bfloat16");
+  check_scheme(check, spec);
   check.that(!spec.paired || spec.n % 2 == 0, "the weight has ", spec.n,
              " rows, but pairing needs an even number");
   check.that(
@@ -126,7 +177,10 @@ Weight pack(const WeightSpec& spec, const Codes& source, const MutableTensorView
   const Weight weight = weight_in(check, spec, storage);
   const bool sorted = spec.sorted_k > 0;
   const int64_t groups = !g_idx.empty() && scales.rank == 2 ? scales.shape[1] : spec.groups();
-  check.tensor("codes", codes, {spec.n, spec.k}, {DType::kUInt8}, weight.device);
+  const DType own = spec.inputs == Inputs::kE4M3 ? DType::kFloat8E4M3 : DType::kInt8;
+  is_in_cores(scheme_of(spec))
+      ? check.tensor("codes", codes, {spec.n, spec.k}, {own, DType::kUInt8}, weight.device)
+      : check.tensor("codes", codes, {spec.n, spec.k}, {DType::kUInt8}, weight.device);
   check.tensor("scales", scales, {spec.n, groups}, {spec.dtype}, weight.device);
   check.that(zeros.has_value() == spec.has_zeros, "zeros is ", zeros ? "given" : "missing",
              ", but has_zeros is ", spec.has_zeros ? "true" : "false");
@@ -144,6 +198,12 @@ Weight pack(const WeightSpec& spec, const Codes& source, const MutableTensorView
     check_range(check, "codes", codes, 15, allowed, stream);
     if (zeros) check_range(check, "zeros", *zeros, 15, allowed, stream);
   }
+  if (spec.inputs == Inputs::kE4M3) {
+    TensorView values = codes;
+    values.dtype = own;
+    check_range(check, "codes", values, E4M3::kMax, "finite", stream);
+  }
+  if (spec.sparse) check_pattern(check, codes, stream);
   if (sorted) {
     const std::vector<int32_t> tables = sort_columns(g_idx, spec.group_size);
     copy_bytes(weight.device, stream, const_cast<int32_t*>(column_map(spec, storage.data)),
@@ -155,14 +215,12 @@ Weight pack(const WeightSpec& spec, const Codes& source, const MutableTensorView
 
 Weight quantize(const WeightSpec& spec, const TensorView& weight, const MutableTensorView& storage,
                 Stream stream) {
-  const Checker check("quantize");
-  const Weight packed = weight_in(check, spec, storage);
-  check.tensor("weight", weight, {spec.n, spec.k},
-               {DType::kFloat32, DType::kFloat16, DType::kBFloat16}, packed.device);
-  check.that(spec.sorted_k == 0, "the spec is reordered, but only pack takes g_idx");
-  check_magnitudes(check, "weight", weight, stream);
-  write_packed(spec, RoundedValues{weight}, storage, stream);
-  return packed;
+  return round_and_pack(spec, weight, false, storage, stream);
+}
+
+Weight quantize_per_tensor(const WeightSpec& spec, const TensorView& weight,
+                           const MutableTensorView& storage, Stream stream) {
+  return round_and_pack(spec, weight, true, storage, stream);
 }
 
 void unpack(const Weight& weight, const MutableTensorView& codes, const MutableTensorView& scales,

@@ -1,8 +1,10 @@
 // One block's share of a batch GEMM.
 #pragma once
 
+#include "device/ring.cuh"
 #include "gemm/batch_plan.h"
 #include "gemm/params.h"
+#include "ptx/pair.cuh"
 #include "ptx/shared.cuh"
 
 namespace nybble::gemm {
@@ -13,9 +15,12 @@ enum class Decoding {
   kSymmetric,    ///< Of one group in bf16, without zero points.
 };
 
-template <class T, int kBits_, Decoding kDecoding_, int kSize>
+template <class Number_, Scheme kScheme_, int kBits_, Decoding kDecoding_, int kSize>
 struct BatchShape {
-  using Number = T;
+  using Number = Number_;
+  using Sum = SumOf<kScheme_>;
+  static constexpr Scheme kScheme = kScheme_;
+  static constexpr bool kTakesBytes = kScheme != Scheme::kWeightOnly;
   static constexpr int kBits = kBits_;
   static constexpr bool kDense = kBits == 16;
   static constexpr Decoding kDecoding = kDecoding_;
@@ -23,21 +28,42 @@ struct BatchShape {
   static constexpr int kTokens = kPatchSizes[kSize].tokens;
   static constexpr int kWarps = kPatchSizes[kSize].warps;
   static constexpr int kWarpTiles = kPatchSizes[kSize].warp_tiles;
+  static constexpr int kSmBlocks = kPatchSizes[kSize].sm_blocks;
+  static constexpr bool kMayPair = kPatchSizes[kSize].may_pair(kScheme);
   static constexpr int kTiles = kWarps * kWarpTiles;
   static constexpr int kThreads = 32 * (kWarps + 4);
   static constexpr int kBoxTiles = BatchPlan::kBoxTiles;
 
+  // A thread's registers: all that the block has, but for the producers'.
+  static constexpr int kProducerRegisters = !kTakesBytes || kWarps == 4 ? 56
+                                            : kSmBlocks == 2            ? 48
+                                            : kTiles * kTokens >= 2048  ? 40
+                                                                        : 56;
+  static constexpr int kRegisters =
+      (smaller(65536 / kSmBlocks / kThreads / 8 * 8, 248) * kThreads - 128 * kProducerRegisters) /
+      (32 * kWarps) / 8 * 8;
+
   // Within a slot's data.
+  static constexpr int kSlabs = kTakesBytes ? 1 : kChunkSlabs;
   static constexpr int kSlabBytes = kTokens * kSlabRowBytes;
-  static constexpr int kCodesOffset = 2 * kSlabBytes;
+  static constexpr int kCodesOffset = kSlabs * kSlabBytes;
   static constexpr int kParamsOffset = kCodesOffset + kTiles * block_code_bytes(kBits);
 
-  /// A helper's sums reach their owner through its ring, in place of x: a warpgroup's tiles a slot.
-  static constexpr int kSumSlots = kTiles / 4;
+  /// A helper's sums reach their owner through its ring, in place of x: so many warps' tiles a
+  /// slot.
+  static constexpr int kSumSlotWarps = 2 * kSlabs;
+  static constexpr int kSumSlots = kTiles / kSumSlotWarps;
   static constexpr int kSumSlotBytes = kCodesOffset;
 
-  /// For each eight tokens: tokens 2t and 2t + 1 of the lane's even row, then of its odd row.
-  using Sums = float[kWarpTiles][kTokens / 2];
+  /// Each is one wgmma's. For each eight tokens it has tokens 2t and 2t + 1 of two rows.
+  using Sums = Sum[kWarpTiles][kTokens / 2];
+
+  /// Those rows are a tile's pair. But wgmma reads cores at even distances, so there one has the
+  /// even rows of a warp's two tiles, and the other their odd rows.
+  __device__ static Sum sum(const Sums& sums, int tile, int group, int odd_row, int odd_token) {
+    constexpr bool kSwapped = is_in_cores(kScheme) && kWarpTiles == 2;
+    return sums[kSwapped ? odd_row : tile][4 * group + 2 * (kSwapped ? tile : odd_row) + odd_token];
+  }
 };
 
 /// Some chunks of one patch.
@@ -97,7 +123,30 @@ struct BatchBlock {
   }
 
   __device__ char* handed_sums(int place) const {
-    return params.workspace + plan.signal_bytes() + place * Shape::kSumSlots * Shape::kSumSlotBytes;
+    return params.workspace + plan.signal_bytes() +
+           own(place) * Shape::kSumSlots * Shape::kSumSlotBytes;
+  }
+
+  /// This block's part of a place, which a pair shares.
+  __device__ int own(int place) const { return is_paired() ? 2 * place + side : place; }
+
+  __device__ bool is_paired() const {
+    return Shape::kMayPair && plan.choice.sharing != Sharing::kNone;
+  }
+
+  /// This block's side if its pair shares that operand, and otherwise -1.
+  __device__ int side_for(Sharing operand) const {
+    return Shape::kMayPair && plan.choice.sharing == operand ? side : -1;
+  }
+
+  /// Tells the producers of a slot of the ring that this warp has read it.
+  __device__ __forceinline__ void release(RingSlot slot, bool wanted = true) const {
+    if constexpr (Shape::kMayPair) {
+      __syncwarp();
+      ptx::arrive_at_block(told_block, slot.empty(), wanted && told_block >= 0);
+    } else {
+      slot.release(wanted);
+    }
   }
 
   const Params<BatchPlan>& params;
@@ -107,10 +156,17 @@ struct BatchBlock {
   const BatchDivisors& divisors = params.plan.divisors;
 
   const unsigned lane = threadIdx.x % 32;
-  const int rank = blockIdx.x % divisors.split_k;  ///< In the cluster.
-  const int cluster = blockIdx.x / divisors.split_k;
+  const int side = blockIdx.x % 2;                                   ///< In a pair.
+  const int rank = is_paired() ? 0 : blockIdx.x % divisors.cluster;  ///< Among those that split k.
+  const int cluster = blockIdx.x / divisors.cluster;
 
  private:
+  // The block that this lane tells of a release, or -1.
+  const int told_block =
+      Shape::kMayPair
+          ? ptx::pinned(lane >= plan.choice.sides() ? -1 : rank + static_cast<int>(lane))
+          : 0;
+
   __device__ __forceinline__ void locate(Task& task, int patch) const {
     constexpr int kBand = BatchPlan::kBand;
     const int band = patch / divisors.band_patches * kBand;
@@ -118,8 +174,8 @@ struct BatchBlock {
     const bool is_whole = band + kBand <= plan.token_ranges;
     const int row = is_whole ? index / kBand : index / divisors.last_band;
     const int range = band + (is_whole ? index % kBand : index % divisors.last_band);
-    const int tile = row * Shape::kTiles;
-    const int token = range * Shape::kTokens;
+    const int tile = (side_for(Sharing::kX) < 0 ? row : 2 * row + side) * Shape::kTiles;
+    const int token = (side_for(Sharing::kWeights) < 0 ? range : 2 * range + side) * Shape::kTokens;
     const int count = min(Shape::kTokens, static_cast<int>(problem.m));
     task.tiles = {tile, min(Shape::kTiles, problem.weight.layout.tiles - tile)};
     task.tokens = {min(token, static_cast<int>(problem.m) - count), count};

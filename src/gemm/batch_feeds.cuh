@@ -11,7 +11,7 @@ namespace nybble::gemm {
 /// Starts before the previous kernel has ended.
 template <class Shape>
 __device__ __forceinline__ void feed_weights(const BatchBlock<Shape>& block) {
-  using Cursor = WeightCursor<Shape::kBits, Shape::kBoxTiles>;
+  using Cursor = WeightCursor<Shape::kBits, !is_in_cores(Shape::kScheme), Shape::kBoxTiles>;
   RingCursor ring = RingCursor::all_free(block.shared, block.plan.ring);
   bool is_first = true;
   block.for_each_task([&](const Task& task) {
@@ -22,12 +22,16 @@ __device__ __forceinline__ void feed_weights(const BatchBlock<Shape>& block) {
 #pragma unroll 1
     for (int chunk = 0; chunk < task.chunks.count; ++chunk) {
       const RingSlot slot = ring.take_released();
-      weights.copy(slot.data + Shape::kCodesOffset, slot.data + Shape::kParamsOffset, slot.full());
+      weights.copy(slot.data + Shape::kCodesOffset, slot.data + Shape::kParamsOffset, slot.full(),
+                   block.side_for(Sharing::kWeights));
     }
 #pragma unroll 1
     for (int i = 0; i < task.takes.count * Shape::kSumSlots; ++i)
       ptx::mbarrier_arrive_once(ring.take_released().full(), true);
   });
+  // A block must outlast its partner's arrivals on its barriers.
+#pragma unroll 1
+  for (int i = 0; block.is_paired() && i < block.plan.ring.slots; ++i) ring.take_released();
 }
 
 template <class Shape>
@@ -35,7 +39,7 @@ __device__ __forceinline__ void feed_sums(const BatchBlock<Shape>& block, RingCu
                                           int place) {
   const bool copies = ptx::elect_one();
   if (copies) {
-    block.params.signals.receive(place);
+    block.params.signals.receive(block.own(place));
     cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
   }
   __syncwarp();
@@ -62,8 +66,12 @@ __device__ __forceinline__ void feed_x(const BatchBlock<Shape>& block) {
 #pragma unroll 1
     for (int chunk = 0; chunk < task.chunks.count; ++chunk) {
       const RingSlot slot = ring.take_released();
-      cudaGridDependencySynchronize();
-      copy_x(block.params, slot, (task.chunks.first + chunk) * kChunkSlabs, task.tokens);
+      ptx::wait_for_previous_kernel();
+      if (Shape::kSmBlocks == 2 && block.params.follows_gather) ptx::start_next_kernel();
+      const int slab = (task.chunks.first + chunk) * Shape::kSlabs;
+      const int side = block.side_for(Sharing::kX);
+      side < 0 ? copy_x<Shape::kSlabs>(block.params, slot, slab, task.tokens)
+               : copy_half_of_x(block.params, slot, slab, task.tokens.first, side);
       __syncwarp();
     }
 #pragma unroll 1
@@ -71,15 +79,50 @@ __device__ __forceinline__ void feed_x(const BatchBlock<Shape>& block) {
   });
 }
 
+/// For 8-bit activations: a patch's part of the Scaling, in shared memory.
+template <class Shape>
+struct PatchScales {
+  Scaling::Columns columns[Shape::kTiles * kTileRows / Epilogue::kWidth];
+  float varying[Shape::kTokens];
+};
+
+using ScalesCursor = SmallRingCursor<BatchPlan::kScaleSlots>;
+
+template <class Shape>
+__device__ __forceinline__ void feed_scales(const BatchBlock<Shape>& block) {
+  const Scaling& scaling = block.problem.epilogue.scaling;
+  ScalesCursor ring(block.shared, block.plan.scales);
+  block.for_each_task([&](const Task& task) {
+    if (task.gives >= 0) return;
+    const RingSlot slot = ring.take_released();
+    auto& scales = ptx::shared_at<PatchScales<Shape>>(slot.data);
+    ptx::wait_for_previous_kernel();
+#pragma unroll
+    for (int first = 0; first < Shape::kTokens; first += 32) {
+      if (!scaling.x.varies()) break;
+      const int token = task.tokens.first + min(first + block.lane, task.tokens.count - 1);
+      ptx::cp_async_or_zero<4>(
+          slot.data + offsetof(PatchScales<Shape>, varying) + 4 * (first + block.lane),
+          scaling.x.rows.template at<float>(token, 0), true);
+    }
+#pragma unroll 1
+    for (int i = block.lane; i < std::size(scales.columns); i += 32)
+      scales.columns[i] = scaling.columns(task.tiles.first * kTileRows + i * Epilogue::kWidth);
+    ptx::cp_async_wait_all();
+    __syncwarp();
+    ptx::mbarrier_arrive_once(slot.full(), true);
+  });
+}
+
 /// Tells owners that this block's sums are written. A warp that multiplies would stall on that.
 template <class Shape>
 __device__ __forceinline__ void signal_owners(const BatchBlock<Shape>& block) {
   if (block.cluster >= block.plan.last_wave.helpers) return;
-  RingCursor handover(block.shared, block.plan.handover);
+  SmallRingCursor<1> handover(block.shared, block.plan.handover);
   block.for_each_task([&](const Task& task) {
     if (task.gives < 0) return;
     const RingSlot slot = handover.take_full();
-    if (block.lane == 0) block.params.signals.raise(task.gives);
+    if (block.lane == 0) block.params.signals.raise(block.own(task.gives));
     slot.release();
   });
 }

@@ -2,20 +2,21 @@
 #pragma once
 
 #include "device/ring.cuh"
+#include "device/vector.cuh"
 #include "gemm/batch_block.cuh"
 
 namespace nybble::gemm {
 
 template <class Shape>
 class Handover {
+  using Sum = typename Shape::Sum;
   using Sums = typename Shape::Sums;
+  static constexpr int kSlotWarps = Shape::kSumSlotWarps;
   static constexpr int kGroups = Shape::kTokens / kMmaTokens;
 
  public:
   __device__ Handover(const BatchBlock<Shape>& block, int warp)
-      : block_(block),
-        warp_(warp),
-        ring_(RingCursor::all_free(block.shared, block.plan.handover)) {}
+      : block_(block), warp_(warp), ring_(block.shared, block.plan.handover) {}
 
   __device__ __forceinline__ void give(const Sums& sums, int place) {
     char* first = block_.handed_sums(place) + slot_of(0) * Shape::kSumSlotBytes + offset();
@@ -23,11 +24,11 @@ class Handover {
     for (int tile = 0; tile < Shape::kWarpTiles; ++tile) {
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
-        const float* four = &sums[tile][4 * group];
-        __stcg(
-            reinterpret_cast<float4*>(first + (slot_of(tile) - slot_of(0)) * Shape::kSumSlotBytes +
-                                      group * kFragmentBytes),
-            {four[0], four[1], four[2], four[3]});
+        const Sum* four = &sums[tile][4 * group];
+        __stcg(reinterpret_cast<Four<Sum>*>(first +
+                                            (slot_of(tile) - slot_of(0)) * Shape::kSumSlotBytes +
+                                            group * kFragmentBytes),
+               {four[0], four[1], four[2], four[3]});
       }
     }
     __syncwarp();
@@ -39,23 +40,27 @@ class Handover {
 #pragma unroll
     for (int tile = 0; tile < Shape::kWarpTiles; ++tile) {
 #pragma unroll 1
-      for (int owner = 0; owner < Shape::kWarps / 4; ++owner) {
+      for (int owner = 0; owner < Shape::kWarps / kSlotWarps; ++owner) {
         const RingSlot slot = ring.take_full();
-        if (owner == warp_ / 4) add(sums[tile], slot.data + offset());
-        slot.release();
+        if (owner == warp_ / kSlotWarps) add(sums[tile], slot.data + offset());
+        block_.release(slot);
       }
     }
   }
 
  private:
-  __device__ int slot_of(int tile) const { return tile * (Shape::kWarps / 4) + warp_ / 4; }
-  __device__ int offset() const { return warp_ % 4 * kGroups * kFragmentBytes + 16 * block_.lane; }
+  __device__ int slot_of(int tile) const {
+    return tile * (Shape::kWarps / kSlotWarps) + warp_ / kSlotWarps;
+  }
+  __device__ int offset() const {
+    return warp_ % kSlotWarps * kGroups * kFragmentBytes + 16 * ptx::fresh_lane();
+  }
 
-  __device__ __forceinline__ static void add(float (&sums)[4 * kGroups], ptx::SharedAddress first) {
+  __device__ __forceinline__ static void add(Sum (&sums)[4 * kGroups], ptx::SharedAddress first) {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      const float4 part = ptx::shared_at<float4>(first + group * kFragmentBytes);
-      float* four = &sums[4 * group];
+      const auto part = ptx::shared_at<Four<Sum>>(first + group * kFragmentBytes);
+      Sum* four = &sums[4 * group];
       four[0] += part.x;
       four[1] += part.y;
       four[2] += part.z;
@@ -65,7 +70,7 @@ class Handover {
 
   const BatchBlock<Shape>& block_;
   int warp_;
-  RingCursor ring_;
+  SmallRingCursor<1> ring_;
 };
 
 }  // namespace nybble::gemm

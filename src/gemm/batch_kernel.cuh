@@ -1,14 +1,15 @@
-// GEMM from 17 tokens up on Hopper. The weights are wgmma's A operand, dequantized in registers,
-// and x is its B operand in shared memory.
+// GEMM from 17 tokens up on Hopper. The weights are wgmma's A operand, decoded in registers or read
+// where they lie, and x is its B operand in shared memory.
 //
-//   cluster   one patch of outputs after another (kPatchSizes)
-//   block     the cluster's patch over a run of chunks
+//   cluster   one patch of outputs after another (kPatchSizes), or two that share an operand
+//   block     its patch over a run of chunks
 //   warp      one or two of the patch's tiles, for all its tokens
 //
-// Beside the warps that multiply, one copies weights, one copies x, and one signals to other
-// blocks.
+// Beside the warps that multiply, one copies weights, one copies x, one signals to other blocks,
+// and one fetches the scales of 8-bit products.
 #pragma once
 
+#include "gemm/batch_byte_product.cuh"
 #include "gemm/batch_feeds.cuh"
 #include "gemm/batch_handover.cuh"
 #include "gemm/batch_store.cuh"
@@ -19,50 +20,67 @@ template <class Shape>
 __device__ __forceinline__ void consume(const BatchBlock<Shape>& block, int warp) {
   const BatchPlan& plan = block.plan;
   RingCursor ring(block.shared, plan.ring);
+  ScalesCursor scales(block.shared, plan.scales);
   Handover<Shape> handover(block, warp);
   block.for_each_task([&](const Task& task) {
-    const BatchStore<Shape> store(block, task, warp);
-    if (plan.choice.split_k > 1) store.open_inbox();
-    if (task.gives < 0) store.prefetch();
+    if (task.gives < 0) BatchStore<Shape>(block, task, warp).prepare();
     typename Shape::Sums sums = {};
-    multiply(block, warp, sums, ring, task.chunks.count);
+    if constexpr (Shape::kTakesBytes) {
+      multiply_bytes(block, warp, sums, ring, task.chunks.count);
+    } else {
+      multiply(block, warp, sums, ring, task.chunks.count);
+    }
     if (task.gives >= 0) return handover.give(sums, task.gives);
 #pragma unroll 1
     for (int i = 0; i < task.takes.count; ++i) handover.take(sums, ring);
-    store.store(sums);
+    const BatchStore<Shape> store(block, task, warp);
+    if constexpr (Shape::kTakesBytes) {
+      store.store(sums, scales);
+    } else {
+      store.store(sums);
+    }
   });
 }
 
 template <class Shape>
-__global__ void __launch_bounds__(Shape::kThreads, 1)
+__global__ void __launch_bounds__(Shape::kThreads, Shape::kSmBlocks)
     batch_kernel(const __grid_constant__ Params<BatchPlan> params) {
   constexpr int kWarps = Shape::kWarps;
   extern __shared__ __align__(1024) char batch_memory[];
-  cudaTriggerProgrammaticLaunchCompletion();
+  // As in the decode kernel.
+  if (Shape::kSmBlocks == 1 || !params.follows_gather) ptx::start_next_kernel();
   const BatchPlan& plan = params.plan;
   const int warp = ptx::warp_uniform(threadIdx.x / 32);
   const ptx::SharedAddress shared = ptx::shared_address(batch_memory);
+  const bool is_paired = Shape::kMayPair && plan.choice.sharing != Sharing::kNone;
   if (warp < kWarps) {
-    init_ring(shared, plan.ring, 1 + x_arrivals(params), kWarps, warp, kWarps);
+    init_ring(shared, plan.ring, 1 + x_arrivals(params), is_paired ? 2 * kWarps : kWarps, warp,
+              kWarps);
   } else {
     init_ring(shared, plan.handover, kWarps, 1, warp - kWarps, 4);
     init_ring(shared, plan.inboxes, 1, 1, warp - kWarps, 4);
+    if constexpr (Shape::kTakesBytes) init_ring(shared, plan.scales, 1, kWarps, warp - kWarps, 4);
   }
   __syncthreads();
+  if (is_paired) {
+    cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
+    cuda::ptx::barrier_cluster_wait();
+  }
   if (plan.choice.split_k > 1 && !plan.inboxes_cover_ring())
     cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
 
   if (warp < kWarps) {
-    ptx::grow_registers<kWarps == 8 ? 224 : 152>();
+    ptx::grow_registers<Shape::kRegisters>();
     consume(BatchBlock<Shape>(params, batch_memory), warp);
   } else {
-    ptx::shrink_registers<56>();
+    ptx::shrink_registers<Shape::kProducerRegisters>();
     const BatchBlock<Shape> block(params, batch_memory);
     switch (warp - kWarps) {
       case 0: return feed_weights(block);
       case 1: return feed_x(block);
       case 2: return signal_owners(block);
     }
+    if constexpr (Shape::kTakesBytes) feed_scales(block);
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include "runtime/knob.h"
 
 namespace nybble::gemm {
 namespace {
@@ -21,11 +22,13 @@ struct Times {
   Times(PatchSize patch, const Layout& layout, float busy_share) {
     // A chunk takes the longer of its products and its decoding, and more where they are close.
     const float warpgroup_pairs = real(patch.tiles()) / 8;
-    const float decoding = warpgroup_pairs * (layout.bits == 4   ? 420.0F
-                                              : layout.bits == 8 ? 480.0F
-                                                                 : 650.0F) +
-                           160;
-    const float products = warpgroup_pairs * real(8 * patch.tokens);
+    float decoding = warpgroup_pairs * (layout.bits == 4   ? 420.0F
+                                        : layout.bits == 8 ? 480.0F
+                                                           : 650.0F) +
+                     160;
+    float products = warpgroup_pairs * real(8 * patch.tokens);
+    if (layout.takes_bytes())
+      products /= 2, decoding = real(patch.tokens * 128 + patch.tiles() * layout.code_bytes()) / 60;
     const float clocks = std::sqrt(std::hypot(products * products, decoding * decoding));
     // The GPU slows its clock as more tensor cores draw power.
     chunk = clocks / (kClocksPerUs - 307 * busy_share * products / clocks);
@@ -64,17 +67,23 @@ float estimate_cost(const BatchPlan& plan, const Layout& layout, const Times& ti
   }
   const float multiply = chunks * times.chunk;
   // It takes about three quarters of the SMs to keep the memory busy.
-  const float stream = real(layout.codes_at(layout.chunks, 0)) / kMemoryBytesPerUs *
-                       (plan.token_ranges > 1 ? 1.2F : 1) *
-                       std::max(1.0F, 0.7F * real(gpu.sms) / real(plan.clusters * split_k));
+  const float stream =
+      real(layout.codes_at(layout.chunks, 0)) / kMemoryBytesPerUs *
+      (plan.token_ranges > 1 ? 1.2F : 1) *
+      std::max(1.0F, 0.7F * real(gpu.sms) / real(plan.clusters * plan.choice.cluster()));
   return 1.9F + std::max(stream, multiply) + 0.18F * std::min(stream, multiply) + finish +
          waves * times.store / real(split_k);
 }
 
 void lay_out_shared_memory(BatchPlan& plan, const Layout& layout, int budget) {
-  const auto [patch, split_k, helpers] = plan.choice;
-  plan.slabs = {patch.tokens, kChunkSlabs};
-  RingLayout& ring = plan.ring;
+  const auto [patch, split_k, helpers, sharing] = plan.choice;
+  plan.slabs = {patch.tokens, chunk_slabs(layout)};
+  if (layout.takes_bytes()) {
+    plan.scales.slots = BatchPlan::kScaleSlots;
+    plan.scales.slot_bytes =
+        round_up(4 * (2 * patch.tiles() * kTileRows + patch.tokens), kSwizzleBytes / 2);
+  }
+  RingLayout& ring = plan.ring = plan.scales.next(0, 0);
   ring.slot_bytes =
       round_up(plan.slabs.bytes() + patch.tiles() * (layout.code_bytes() + layout.param_bytes()),
                kSwizzleBytes);
@@ -99,23 +108,28 @@ void lay_out_shared_memory(BatchPlan& plan, const Layout& layout, int budget) {
 
 std::optional<BatchPlan> make_batch_plan(BatchChoice choice, const Layout& layout, int64_t m,
                                          const GpuInfo& gpu) {
-  const auto [patch, split_k, helpers] = choice;
+  const auto [patch, split_k, helpers, sharing] = choice;
   BatchPlan plan;
   plan.choice = choice;
   plan.patch_rows = ceil_div(layout.tiles, patch.tiles());
   plan.token_ranges = static_cast<int>(ceil_div(m, patch.tokens));
+  if (sharing != Sharing::kNone) {
+    int& halved = sharing == Sharing::kX ? plan.patch_rows : plan.token_ranges;
+    if (!patch.may_pair(layout.scheme) || halved % 2 != 0 || gpu.clusters[2] == 0)
+      return std::nullopt;
+    halved /= 2;
+  }
   const int64_t patches = int64_t{plan.patch_rows} * plan.token_ranges;
-  const int wave = gpu.clusters[split_k];
-  if (!patch.suits(layout.bits, layout.block_groups > 1) ||
-      (split_k > 1 && (patches > wave || split_k > layout.chunks)))
-    return std::nullopt;
+  const int wave = patch.sm_blocks == 2 ? gpu.sms / split_k : gpu.clusters[choice.cluster()];
+  if (split_k > 1 && (patches > wave || split_k > layout.chunks)) return std::nullopt;
   plan.clusters = static_cast<int>(std::min<int64_t>(patches, wave));
   plan.whole_patches = patches;
   plan.block_chunks = EvenSplit::of(layout.chunks, split_k);
 
   const float waves = real(ceil_div<int64_t>(patches, wave));
-  const Times times(patch, layout,
-                    helpers > 0 ? 1 : real(patches * split_k) / waves / real(gpu.clusters[1]));
+  const Times times(
+      patch, layout,
+      helpers > 0 ? 1 : real(patches * choice.cluster()) / waves / real(gpu.clusters[1]));
   if (helpers > 0) {
     const int owners = static_cast<int>(patches % wave);
     const int idle = wave - owners;
@@ -125,17 +139,24 @@ std::optional<BatchPlan> make_batch_plan(BatchChoice choice, const Layout& layou
     plan.whole_patches -= owners;
     plan.clusters = std::max(plan.clusters, plan.last_wave.places());
   }
-  lay_out_shared_memory(plan, layout, gpu.shared_bytes_per_sm - kReservedSharedBytes);
+  lay_out_shared_memory(
+      plan, layout,
+      patch.sm_blocks == 2 ? gpu.half_sm_bytes() : gpu.shared_bytes_per_sm - kReservedSharedBytes);
+  if (sums_integers(layout.scheme) && patch.warps == 8 && patch.tokens >= 128 && split_k == 1)
+    plan.lead = std::min(knob("LEAD", 2), plan.ring.slots - 1);
   plan.cost = estimate_cost(plan, layout, times, gpu);
   return plan;
 }
 
-int64_t batch_workspace_bytes(int64_t m, const GpuInfo& gpu) {
+int64_t batch_workspace_bytes(const Layout& layout, int64_t m, const GpuInfo& gpu) {
   BatchPlan largest;
   largest.last_wave.owners = gpu.sms;
+  int tokens = 0;
   for (const PatchSize patch : kPatchSizes) {
     PatchSize& best = largest.choice.patch;
-    if (patch.tokens > best.tokens && best.tokens >= m) break;
+    if (!patch.suits(layout.scheme, layout.bits, layout.block_groups > 1)) continue;
+    if (patch.tokens > tokens && tokens >= m) break;
+    tokens = patch.tokens;
     if (patch.sum_bytes() >= best.sum_bytes()) best = patch;
   }
   return largest.workspace_bytes();
@@ -143,7 +164,7 @@ int64_t batch_workspace_bytes(int64_t m, const GpuInfo& gpu) {
 
 void BatchPlan::prepare() {
   const auto of = [](int value) { return Divisor(std::max(value, 1)); };
-  divisors = {of(choice.split_k), of(last_wave.tail), of(last_wave.share), of(kBand * patch_rows),
+  divisors = {of(choice.cluster()), of(last_wave.tail), of(last_wave.share), of(kBand * patch_rows),
               of(token_ranges % kBand)};
 }
 
@@ -152,6 +173,9 @@ void BatchPlan::print(std::ostream& stream) const {
          << " tokens=" << choice.patch.tokens << " rows=" << choice.patch.tiles() * kTileRows
          << " slots=" << ring.slots << " helpers=" << last_wave.helpers
          << " tail=" << last_wave.tail;
+  if (choice.patch.sm_blocks == 2) stream << " half_sm warps=" << choice.patch.warps;
+  if (choice.sharing != Sharing::kNone)
+    stream << " share=" << (choice.sharing == Sharing::kX ? "x" : "weights");
 }
 
 }  // namespace nybble::gemm

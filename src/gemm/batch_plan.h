@@ -18,37 +18,72 @@ struct PatchSize {
   int warps = 0;       ///< That multiply.
   int warp_tiles = 0;  ///< Each warp's, for all the tokens.
 
+  /// With 2, a block takes half an SM, so that the next kernel's can fetch weights beside it.
+  int sm_blocks = 1;
+
+  unsigned schemes = 0;  ///< A bit for each Scheme that has it.
+
   NYBBLE_HD constexpr int tiles() const { return warps * warp_tiles; }
   NYBBLE_HD constexpr int sum_bytes() const { return tiles() * kTileRows * tokens * 4; }
 
   /// Whether it has an instance for such a weight. A ring must hold three chunks.
-  constexpr bool suits(int bits, bool small_groups) const {
+  constexpr bool suits(Scheme scheme, int bits, bool small_groups) const {
+    if ((schemes >> static_cast<int>(scheme) & 1) == 0) return false;
+    if (scheme != Scheme::kWeightOnly)
+      return !small_groups || (warps == 8 && warp_tiles == 1 && sm_blocks == 1 && tokens <= 128);
     const int chunk_bytes = 2 * tokens * kSlabRowBytes + tiles() * block_code_bytes(bits);
     if (bits == 16) return tiles() == 8 && chunk_bytes <= 64 << 10;
     return small_groups ? warps == 8 && tokens <= 128 : chunk_bytes <= 72 << 10;
+  }
+
+  /// 8-bit products use up their operands faster than L2 can bring them to every SM.
+  constexpr bool may_pair(Scheme scheme) const {
+    return scheme != Scheme::kWeightOnly && sm_blocks == 1 && tokens >= 128;
   }
 
   bool operator==(const PatchSize&) const = default;
 };
 
 /// By rising tokens.
-inline constexpr std::array<PatchSize, 9> kPatchSizes{{{32, 8, 1},
-                                                       {64, 8, 1},
-                                                       {64, 12, 1},
-                                                       {64, 8, 2},
-                                                       {96, 8, 1},
-                                                       {128, 8, 1},
-                                                       {128, 12, 1},
-                                                       {128, 8, 2},
-                                                       {256, 8, 1}}};
+inline constexpr auto kPatchSizes = [] {
+  const auto bit = [](Scheme scheme) { return 1U << static_cast<int>(scheme); };
+  const unsigned half = bit(Scheme::kWeightOnly);
+  const unsigned int8 = bit(Scheme::kW8A8) | bit(Scheme::kSparse);
+  const unsigned fp8 = bit(Scheme::kFp8);
+  const unsigned w4a8 = bit(Scheme::kW4A8);
+  return std::to_array<PatchSize>({
+      {32, 4, 1, 2, int8 | fp8 | w4a8},
+      {32, 8, 1, 2, int8 | fp8 | w4a8},
+      {32, 8, 1, 1, half | int8 | w4a8},
+      {64, 4, 1, 2, int8 | fp8},
+      {64, 8, 1, 2, int8},
+      {64, 4, 2, 2, int8 | fp8},
+      {64, 8, 1, 1, half | int8 | fp8 | w4a8},
+      {64, 12, 1, 1, half | w4a8},
+      {64, 8, 2, 1, half | w4a8},
+      {96, 8, 1, 1, half},
+      {128, 4, 1, 2, int8 | fp8},
+      {128, 8, 1, 1, half | int8 | fp8 | w4a8},
+      {128, 12, 1, 1, half | int8},
+      {128, 8, 2, 1, half | int8 | fp8 | w4a8},
+      {256, 8, 1, 1, half | int8 | w4a8},
+  });
+}();
 inline constexpr int kMaxBatchTokens = kPatchSizes.back().tokens;
 inline constexpr int kMaxHelpers = 4;
 
-/// The free choices in a plan. The last two exclude each other.
+/// The operand that a pair of blocks, with adjacent patches, copies only once.
+enum class Sharing { kNone, kX, kWeights };
+
+/// The free choices in a plan. The last two exclude a split.
 struct BatchChoice {
   PatchSize patch;
   int split_k = 1;  ///< Blocks in a cluster, which divide one patch's chunks.
   int helpers = 0;  ///< For each patch of the last wave, at most.
+  Sharing sharing = Sharing::kNone;
+
+  NYBBLE_HD constexpr int sides() const { return sharing == Sharing::kNone ? 1 : 2; }
+  NYBBLE_HD constexpr int cluster() const { return split_k * sides(); }
 };
 
 /// The last wave of patches, if it would leave SMs idle. Each patch then has an owner, which leaves
@@ -65,7 +100,7 @@ struct LastWave {
 };
 
 struct BatchDivisors {
-  Divisor split_k;
+  Divisor cluster;
   Divisor tail;
   Divisor share;
   Divisor band_patches;
@@ -77,9 +112,12 @@ struct BatchPlan {
   /// weights and their x in L2.
   static constexpr int kBand = 8;
   static constexpr int kBoxTiles = 4;  ///< In one copy of an unquantized weight.
+  static constexpr int kScaleSlots = 2;
 
   BatchChoice choice;
   int clusters = 0;
+
+  // A pair's two patches count as one.
   int patch_rows = 0;         ///< Patches along n.
   int token_ranges = 0;       ///< Patches along m.
   int64_t whole_patches = 0;  ///< Those before `last_wave`. Clusters take them in turn.
@@ -87,21 +125,31 @@ struct BatchPlan {
   LastWave last_wave;
   BatchDivisors divisors;  ///< Set by `prepare`, once the plan is chosen.
 
-  RingLayout ring;  ///< A slot holds one chunk of a patch: two slabs of x, codes, then params.
+  RingLayout scales;  ///< With 8-bit activations, a slot holds a patch's.
+  RingLayout ring;    ///< A slot holds one chunk of a patch: slabs of x, codes, then params.
   Slabs slabs;
   RingLayout handover;  ///< One slot without data, which a helper fills for each of its patches.
   RingLayout inboxes;   ///< With split_k, a slot for each warp.
   int shared_bytes = 0;
+  int lead = 0;  ///< Chunks by which the first warpgroup ends a task before the second.
 
   float cost = 0;  ///< Roughly microseconds.
 
   /// The workspace holds the places' signals, then their sums.
-  NYBBLE_HD int signal_bytes() const { return round_up(8 * last_wave.places(), kCopyAlignment); }
+  NYBBLE_HD int signal_bytes() const {
+    return round_up(8 * last_wave.places() * choice.sides(), kCopyAlignment);
+  }
   int64_t workspace_bytes() const {
-    return signal_bytes() + int64_t{last_wave.places()} * choice.patch.sum_bytes();
+    return signal_bytes() + int64_t{last_wave.places()} * choice.sides() * choice.patch.sum_bytes();
   }
 
   NYBBLE_HD bool inboxes_cover_ring() const { return inboxes.data == ring.data; }
+
+  /// What one copy of x moves.
+  Slabs x_box() const {
+    return {slabs.rows / (choice.sharing == Sharing::kX ? 2 : 1), slabs.count};
+  }
+
   void prepare();
   void print(std::ostream& stream) const;
 };
@@ -111,6 +159,6 @@ std::optional<BatchPlan> make_batch_plan(BatchChoice choice, const Layout& layou
                                          const GpuInfo& gpu);
 
 /// No plan for `m` tokens or fewer needs more.
-int64_t batch_workspace_bytes(int64_t m, const GpuInfo& gpu);
+int64_t batch_workspace_bytes(const Layout& layout, int64_t m, const GpuInfo& gpu);
 
 }  // namespace nybble::gemm

@@ -7,6 +7,7 @@
 
 #include "device/ring.cuh"
 #include "device/vector.cuh"
+#include "gemm/batch_feeds.cuh"
 #include "gemm/batch_product.cuh"
 #include "ptx/copy.cuh"
 
@@ -15,13 +16,15 @@ namespace nybble::gemm {
 template <class Shape>
 class BatchStore {
   using T = typename Shape::Number;
+  using Sum = typename Shape::Sum;
   using Sums = typename Shape::Sums;
   static constexpr int kWarpTiles = Shape::kWarpTiles;
   static constexpr int kGroups = Shape::kTokens / kMmaTokens;
   static constexpr int kGroupBytes = kWarpTiles * kFragmentBytes;
 
   // Fragments that are finished together. Many share the cost of the options, but take more code.
-  static constexpr int kFewSets = 4;
+  static constexpr int kFewSets =
+      Shape::kTakesBytes && Shape::kTokens >= 128 && Shape::kRegisters > 200 ? 8 : 4;
   static constexpr int kManySets =
       kGroups * kWarpTiles / (kGroups * kWarpTiles > (Shape::kWarps > 8 ? 8 : 16) ? 2 : 1);
 
@@ -29,22 +32,10 @@ class BatchStore {
   __device__ BatchStore(const BatchBlock<Shape>& block, const Task& task, int warp)
       : block_(block), task_(task), warp_(warp) {}
 
-  /// Asks L2 for what the epilogue will read, so that it does not wait for memory.
-  __device__ void prefetch() const {
-    if (first_col() >= epilogue_.n || !epilogue_.has_operands()) return;
-#pragma unroll 1
-    for (int token = block_.lane; token < task_.tokens.count; token += 32) {
-      epilogue_.for_each_operand(task_.tokens.first + token, first_col(),
-                                 [](const void* address) { ptx::prefetch_l2(address); });
-    }
-  }
-
-  /// Makes this warp's inbox wait for the other blocks' sums.
-  __device__ void open_inbox() const {
-    const int turns = (groups() - block_.rank + split_k_ - 1) / split_k_;
-    if (ptx::elect_one())
-      ptx::mbarrier_expect(inbox().full(), turns * (split_k_ - 1) * kGroupBytes);
-    __syncwarp();
+  /// Comes before the products.
+  __device__ void prepare() const {
+    if (split_k_ > 1) open_inbox();
+    prefetch();
   }
 
   __device__ __forceinline__ void store(Sums& sums) const {
@@ -54,7 +45,7 @@ class BatchStore {
         float values[kManySets][4];
         read(values, sums, 0);
         drop<kManySets>(sums);
-        finish<true>(values, group, 1);
+        epilogue_.finish<T, true>(values, places(group, 1));
       }
       return;
     }
@@ -64,49 +55,111 @@ class BatchStore {
     for (int group = block_.rank; group < groups(); group += kFewSets / kWarpTiles * split_k_) {
       float values[kFewSets][4];
       split_k_ > 1 ? receive(values, group) : select(values, sums, group);
-      finish<false>(values, group, split_k_);
+      epilogue_.finish<T>(values, places(group, split_k_));
     }
+  }
+
+  /// The same for 8-bit activations. `scales` is their ring.
+  __device__ __forceinline__ void store(const Sums& sums, ScalesCursor& scales) const {
+    if (split_k_ > 1) send(sums);
+    const RingSlot slot = scales.take_full();
+#pragma unroll 1
+    for (int group = block_.rank; group < groups(); group += kFewSets / kWarpTiles * split_k_) {
+      Sum values[kFewSets][4];
+      split_k_ > 1 ? receive(values, group) : select(values, sums, group);
+      finish_scaled(values, group, ptx::shared_at<PatchScales<Shape>>(slot.data));
+    }
+    slot.release();
   }
 
  private:
   __device__ int groups() const { return ceil_div(task_.tokens.count, kMmaTokens); }
   __device__ int first_col() const { return (task_.tiles.first + warp_ * kWarpTiles) * kTileRows; }
 
+  // Asks L2 for what the epilogue will read, so that it does not wait for memory.
+  __device__ void prefetch() const {
+    if (first_col() >= epilogue_.n || !epilogue_.has_operands()) return;
+#pragma unroll 1
+    for (int token = lane_; token < task_.tokens.count; token += 32) {
+      epilogue_.for_each_operand(task_.tokens.first + token, first_col(),
+                                 [](const void* address) { ptx::prefetch_l2(address); });
+    }
+  }
+
+  // Makes this warp's inbox wait for the other blocks' sums.
+  __device__ void open_inbox() const {
+    const int turns = (groups() - block_.rank + split_k_ - 1) / split_k_;
+    if (ptx::elect_one())
+      ptx::mbarrier_expect(inbox().full(), turns * (split_k_ - 1) * kGroupBytes);
+    __syncwarp();
+  }
+
   // Set `i * kWarpTiles + tile` is that tile's fragment for the group `first + i * step`.
-  template <bool kVectors, int kSets>
-  __device__ __forceinline__ void finish(float (&values)[kSets][4], int first, int step) const {
-    const int first_token = first * kMmaTokens + block_.lane % 4 * 2 + block_.lane / 4 % 2;
-    const int lane_col = first_col() + block_.lane / 8 * Epilogue::kWidth;
-    epilogue_.finish<T, kVectors>(values, [&](int set) {
-      const int token = first_token + set / kWarpTiles * step * kMmaTokens;
-      const int col = lane_col + set % kWarpTiles * kTileRows;
-      const bool has_col = col < epilogue_.n;
-      return Epilogue::Place{task_.tokens.first + min(token, task_.tokens.count - 1),
-                             has_col ? col : 0,
-                             has_col && token >= task_.borrowed && token < task_.tokens.count};
-    });
+  __device__ __forceinline__ Places<kWarpTiles> places(int first, int step) const {
+    const int token = lane_token(first);
+    Places<kWarpTiles> places{
+        task_.tokens.first + token,
+        first_col() + static_cast<int>(ptx::fresh_lane()) / 8 * Epilogue::kWidth, step * kMmaTokens,
+        token - task_.borrowed};
+#pragma unroll
+    for (int tile = 0; tile < kWarpTiles; ++tile)
+      places.counts[tile] =
+          places.col_of(tile) < epilogue_.n ? task_.tokens.count - task_.borrowed : 0;
+    return places;
+  }
+
+  __device__ int lane_token(int group) const {
+    return group * kMmaTokens + lane_ % 4 * 2 + lane_ / 4 % 2;
+  }
+
+  __device__ __forceinline__ void finish_scaled(Sum (&values)[kFewSets][4], int first,
+                                                const PatchScales<Shape>& scales) const {
+    const auto at = places(first, split_k_);
+    if (epilogue_.vectors) {
+      Scaling::Columns columns[kWarpTiles];
+#pragma unroll
+      for (int tile = 0; tile < kWarpTiles; ++tile)
+        columns[tile] = scales.columns[(warp_ * kWarpTiles + tile) * 4 + lane_ / 8];
+      return epilogue_.finish_scaled<true>(
+          values, at, [&](int set) { return columns[set % kWarpTiles]; },
+          [&](int set) {
+            return scales.varying[lane_token(0) + min(first * kMmaTokens + at.tokens_on(set),
+                                                      Shape::kTokens - kMmaTokens)];
+          });
+    }
+#pragma unroll 1
+    for (int set = 0; set < kFewSets; ++set) {
+      if (at.exists(set))
+        epilogue_.finish_scaled(at.token + at.tokens_on(set), at.col_of(set), values[0]);
+#pragma unroll
+      for (int i = 4; i < 4 * kFewSets; ++i) values[i / 4 - 1][i % 4] = values[i / 4][i % 4];
+    }
+    __syncwarp();
   }
 
   // Lanes of adjacent pairs of rows trade one token's sums for the other's.
-  __device__ __forceinline__ float4 fragment(const Sums& sums, int group, int tile,
-                                             bool second) const {
-    constexpr float kFactor = BatchOperands<Shape>::kFactor;
-    const float* four = &sums[tile][4 * group];
-    const float even = __shfl_xor_sync(~0U, second ? four[0] : four[1], 4);
-    const float odd = __shfl_xor_sync(~0U, second ? four[2] : four[3], 4);
-    const float4 sum =
-        second ? float4{even, odd, four[1], four[3]} : float4{four[0], four[2], even, odd};
-    return {sum.x * kFactor, sum.y * kFactor, sum.z * kFactor, sum.w * kFactor};
+  __device__ __forceinline__ Four<Sum> fragment(const Sums& sums, int group, int tile,
+                                                bool second) const {
+    const auto at = [&](int i) { return Shape::sum(sums, tile, group, i / 2, i % 2); };
+    const Sum even = __shfl_xor_sync(~0U, second ? at(0) : at(1), 4);
+    const Sum odd = __shfl_xor_sync(~0U, second ? at(2) : at(3), 4);
+    const Four<Sum> sum =
+        second ? Four<Sum>{even, odd, at(1), at(3)} : Four<Sum>{at(0), at(2), even, odd};
+    if constexpr (Shape::kTakesBytes) {
+      return sum;
+    } else {
+      constexpr float kFactor = BatchOperands<Shape>::kFactor;
+      return {sum.x * kFactor, sum.y * kFactor, sum.z * kFactor, sum.w * kFactor};
+    }
   }
 
   template <int kSets>
-  __device__ __forceinline__ void read(float (&values)[kSets][4], const Sums& sums,
-                                       int group) const {
+  __device__ __forceinline__ void read(Sum (&values)[kSets][4], const Sums& sums, int group) const {
     // Unless pinned, every fragment's first step would be made ahead of the loop, and spill.
-    const bool second = ptx::pinned(block_.lane / 4 % 2) == 1;
+    const bool second = ptx::pinned(lane_ / 4 % 2) == 1;
 #pragma unroll
     for (int set = 0; set < kSets; ++set) {
-      *reinterpret_cast<float4*>(values[set]) =
+      *reinterpret_cast<Four<Sum>*>(values[set]) =
           fragment(sums, group + set / kWarpTiles, set % kWarpTiles, second);
     }
   }
@@ -123,7 +176,7 @@ class BatchStore {
   }
 
   // ... or each group is tested for in turn.
-  __device__ __forceinline__ void select(float (&values)[kFewSets][4], const Sums& sums,
+  __device__ __forceinline__ void select(Sum (&values)[kFewSets][4], const Sums& sums,
                                          int group) const {
 #pragma unroll
     for (int first = 0; first < kGroups; first += kFewSets / kWarpTiles) {
@@ -139,14 +192,14 @@ class BatchStore {
     if (block_.plan.inboxes_cover_ring()) cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
     cuda::ptx::barrier_cluster_wait();
 
-    ptx::SharedAddress target = inbox().data + block_.rank * kGroupBytes + 16 * block_.lane;
+    ptx::SharedAddress target = inbox().data + block_.rank * kGroupBytes + 16 * lane_;
     int owner = 0;
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
 #pragma unroll
       for (int tile = 0; tile < kWarpTiles; ++tile) {
-        const float4 sum = fragment(sums, group, tile, block_.lane / 4 % 2 == 1);
-        if (owner == block_.rank) ptx::shared_at<float4>(target + tile * kFragmentBytes) = sum;
+        const Four<Sum> sum = fragment(sums, group, tile, lane_ / 4 % 2 == 1);
+        if (owner == block_.rank) ptx::shared_at<Four<Sum>>(target + tile * kFragmentBytes) = sum;
         if (owner != block_.rank && group < groups())
           ptx::send_to_block(owner, target + tile * kFragmentBytes, sum, inbox().full());
       }
@@ -158,10 +211,10 @@ class BatchStore {
     ptx::mbarrier_wait(inbox().full(), 0);
   }
 
-  __device__ __forceinline__ void receive(float (&values)[kFewSets][4], int group) const {
+  __device__ __forceinline__ void receive(Sum (&values)[kFewSets][4], int group) const {
     const ptx::SharedAddress first =
-        inbox().data + (group - block_.rank) * kGroupBytes + 16 * block_.lane;
-    auto* sums = reinterpret_cast<float4*>(values);
+        inbox().data + (group - block_.rank) * kGroupBytes + 16 * lane_;
+    auto* sums = reinterpret_cast<Four<Sum>*>(values);
 #pragma unroll
     for (int set = 0; set < kFewSets; ++set) sums[set] = {};
 #pragma unroll 2
@@ -172,7 +225,7 @@ class BatchStore {
         const int turn = group + set / kWarpTiles * split_k_ < groups() ? set / kWarpTiles : 0;
         const int offset =
             (turn * split_k_ + sender) * kGroupBytes + set % kWarpTiles * kFragmentBytes;
-        sums[set] = add(sums[set], ptx::shared_at<float4>(first + offset));
+        sums[set] = add(sums[set], ptx::shared_at<Four<Sum>>(first + offset));
       }
     }
   }
@@ -182,6 +235,7 @@ class BatchStore {
   const int split_k_ = block_.plan.choice.split_k;
   const Task& task_;
   int warp_;
+  unsigned lane_ = ptx::fresh_lane();
 };
 
 }  // namespace nybble::gemm

@@ -66,7 +66,8 @@ class Job {
 #pragma GCC unroll 32
         for (int i = 0; i < kSpanCols; ++i) {
           x_[span][i / kCellBytes][token][i % kCellBytes] =
-              values[span * kSpanCols + cell_column(i / kCellBytes, i % kCellBytes)];
+              values[span * kSpanCols +
+                     cell_column(Scheme::kWeightOnly, i / kCellBytes, i % kCellBytes)];
         }
       }
     }
@@ -148,15 +149,9 @@ void run_job(const Problem& problem, Range tiles, int64_t first_token) {
 }  // namespace
 
 void run_on_cpu(const Problem& problem) {
-  const int runs = ceil_div(problem.weight.layout.tiles, kJobTiles);
-  const EvenSplit tiles = EvenSplit::of(problem.weight.layout.tiles, runs);
-  const int64_t token_groups = ceil_div(problem.m, kJobTokens);
   const auto run = problem.weight.dtype == DType::kFloat16 ? run_job<Float16> : run_job<BFloat16>;
-  // Adjacent jobs share their weights, which therefore stay in the cache.
-#pragma omp parallel for schedule(static)
-  for (int64_t job = 0; job < runs * token_groups; ++job) {
-    run(problem, tiles[static_cast<int>(job / token_groups)], job % token_groups * kJobTokens);
-  }
+  for_each_job(problem, kJobTiles, kJobTokens,
+               [&](Range tiles, int64_t first_token) { run(problem, tiles, first_token); });
 }
 
 }  // namespace nybble::gemm

@@ -9,12 +9,12 @@
 namespace nybble::gemm {
 
 /// Copies every `plan.feeders`-th chunk. It starts before the previous kernel has ended.
-template <int kBits>
+template <int kBits, bool kHasParams>
 __device__ __forceinline__ void feed_weights(const DecodeBlock& block, int feeder) {
   const DecodePlan& plan = block.plan;
   const int stride = plan.feeders;
-  WeightCursor<kBits, DecodePlan::kBoxTiles> weights(block.params, block.tiles,
-                                                     block.chunks.first + feeder, stride, true);
+  WeightCursor<kBits, kHasParams, DecodePlan::kBoxTiles> weights(
+      block.params, block.tiles, block.chunks.first + feeder, stride, true);
   const auto copy = [&](RingSlot slot) {
     weights.copy(slot.data, slot.data + weights.code_bytes(), slot.full());
   };
@@ -44,37 +44,40 @@ __device__ __forceinline__ void feed_weights(const DecodeBlock& block, int feede
 }
 
 /// Copies x once the previous kernel has ended.
+template <int kSlabs>
 __device__ __forceinline__ void feed_x(const DecodeBlock& block) {
   const DecodePlan& plan = block.plan;
   if (block.params.x_copy != XCopy::kGather) ptx::prefetch_tensor_map(&block.params.x_map);
   RingCursor ring = RingCursor::all_free(block.shared, plan.x);
-  const int first = block.chunks.first * kChunkSlabs;
+  const int first = block.chunks.first * kSlabs;
 #pragma unroll 1
-  for (int slab = first; slab < first + block.chunks.count * kChunkSlabs;
-       slab += plan.slabs.count) {
+  for (int slab = first; slab < first + block.chunks.count * kSlabs; slab += plan.slabs.count) {
     const RingSlot slot = ring.take_released();
     // Waiting inside the loop keeps the compiler from moving the set-up to after the wait.
-    cudaGridDependencySynchronize();
-    copy_x(block.params, slot, slab, {0, plan.tokens});
+    ptx::wait_for_previous_kernel();
+    copy_x<kSlabs>(block.params, slot, slab, {0, plan.tokens});
     __syncwarp();
     ptx::mbarrier_arrive_once(block.started(), slab == first);
-    if (block.params.follows_gather) cudaTriggerProgrammaticLaunchCompletion();
+    if (block.params.follows_gather) ptx::start_next_kernel();
   }
 }
 
 /// Brings what the epilogue will read into L1. From L2, it would wait behind the weights.
 __device__ __forceinline__ void warm_epilogue(const DecodeBlock& block) {
   const Epilogue& epilogue = block.problem.epilogue;
-  if (!epilogue.has_operands()) return;
-  const int col = (block.tiles.first + block.lane) * kTileRows;
+  const bool is_scaled = block.problem.weight.layout.takes_bytes();
+  if (!epilogue.has_operands() && !is_scaled) return;
+  const int col = (block.tiles.first + min(block.lane, block.tiles.count - 1)) * kTileRows;
   const bool per_token = epilogue.residual.data != nullptr || epilogue.bias.stride != 0;
-  cudaGridDependencySynchronize();
-  if (block.lane >= block.tiles.count) return;
+  ptx::wait_for_previous_kernel();
   uint32_t seen = 0;
+  const auto touch = [&](const char* address) { seen |= __ldca(address); };
+  if (is_scaled)
+    epilogue.scaling.for_each_operand(min(block.lane, block.plan.tokens - 1), col, touch);
+  if (block.lane < block.tiles.count) {
 #pragma unroll 4
-  for (int token = 0; token < (per_token ? block.plan.tokens : 1); ++token) {
-    epilogue.for_each_operand(token, col,
-                              [&](const uint16_t* address) { seen |= __ldca(address); });
+    for (int token = 0; token < (per_token ? block.plan.tokens : 1); ++token)
+      epilogue.for_each_operand(token, col, touch);
   }
   // The compiler would drop loads whose values are not used.
   atomicOr(&ptx::shared_at<uint32_t>(block.sink()), seen);

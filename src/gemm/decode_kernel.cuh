@@ -33,7 +33,7 @@ __device__ __forceinline__ void multiply(const DecodeBlock& block, int team, int
   RingCursor x_ring(block.shared, plan.x, team / kMaxXChunks,
                     ceil_div(plan.teams.count, kMaxXChunks));
   RingCursor weight_ring(block.shared, plan.weights, team, plan.teams.count);
-  Product product(plan.slabs, team % kMaxXChunks, layout.has_zeros);
+  Product product(plan.slabs, team % kMaxXChunks, block.problem.weight);
   typename Product::Sums sums[kTiles > 0 ? kTiles : 1] = {};
 
 #pragma unroll 1
@@ -84,16 +84,16 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
 
   // An SM has room for one gather beside two blocks. The next one must not start until this one has
   // ended, or its blocks would crowd onto the first SMs to come free.
-  if (!params.follows_gather) cudaTriggerProgrammaticLaunchCompletion();
+  if (!params.follows_gather) ptx::start_next_kernel();
 
   // A block without tiles keeps its place, or two blocks of a later kernel could share its SM.
-  if (block.tiles.count == 0) return cudaGridDependencySynchronize();
+  if (block.tiles.count == 0) return ptx::wait_for_previous_kernel();
 
   if (warp < kTeamedWarps) {
     init_ring(block.shared, plan.weights, 1, plan.choice.team_warps, warp, kTeamedWarps);
   } else if (warp == kXWarp) {
     if (ptx::elect_one()) ptx::mbarrier_init(block.started(), 1);
-    init_ring(block.shared, plan.x, x_arrivals(params), plan.x_chunks() * plan.choice.team_warps, 0,
+    init_ring(block.shared, plan.x, x_arrivals(params), plan.x_chunks * plan.choice.team_warps, 0,
               1);
   } else if (warp == kSpareWarp && plan.choice.split_k > 1) {
     init_ring(block.shared, plan.inbox, 1, 1, 0, 1);
@@ -111,8 +111,8 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
     ptx::shrink_registers<32>();
     const DecodeBlock block(params, shared);
     if (warp < kTeamedWarps + plan.feeders)
-      feed_weights<Product::kBits>(block, warp - kTeamedWarps);
-    if (warp == kXWarp) feed_x(block);
+      feed_weights<Product::kBits, Product::kHasParams>(block, warp - kTeamedWarps);
+    if (warp == kXWarp) feed_x<Product::kSlabs>(block);
     if (warp == kSpareWarp) warm_epilogue(block);
   }
 }

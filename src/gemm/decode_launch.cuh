@@ -15,9 +15,11 @@ void launch_instance(const Params<DecodePlan>& params, Device device, Stream str
   };
   const Layout& layout = params.problem.weight.layout;
   if (!layout.is_dense()) return dispatch_product<T>(layout, plan.tokens, launch);
-  dispatch<1, 2>(plan.token_tiles(), [&](auto token_tiles) {
-    launch.template operator()<DenseProduct<T, decltype(token_tiles)::value>>();
-  });
+  if constexpr (!std::is_same_v<T, AnyFormat>) {
+    dispatch<1, 2>(plan.token_tiles(), [&](auto token_tiles) {
+      launch.template operator()<DenseProduct<T, decltype(token_tiles)::value>>();
+    });
+  }
 }
 
 }  // namespace nybble::gemm

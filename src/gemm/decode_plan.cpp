@@ -15,7 +15,6 @@ constexpr int kPrefetchBytes = 32 << 10;  // And of what it can read between two
 constexpr int kShortRunBytes = 140 << 10;
 
 constexpr int kMaxWeightSlots = 48;
-constexpr int kChunkBytes = kChunkCols * 2;
 
 // The sizes of the largest block.
 struct Block {
@@ -30,7 +29,8 @@ bool lay_out_shared_memory(DecodePlan& plan, const Block& block, const Layout& l
   const int split_k = plan.choice.split_k;
   const int teams = plan.teams.count;
   const int x_chunks = std::min(teams, kMaxXChunks);
-  plan.slabs = {slab_rows(plan.tokens), x_chunks * kChunkSlabs};
+  plan.slabs = {slab_rows(plan.tokens), x_chunks * chunk_slabs(layout)};
+  plan.x_chunks = x_chunks;
   plan.x = {.barriers = RingLayout::kBarrierBytes,  // After the block's own words.
             .slots = std::min(x_rounds * teams / x_chunks, ceil_div(block.chunks, x_chunks)),
             .slot_bytes = round_up(plan.slabs.bytes(), kSwizzleBytes)};
@@ -116,10 +116,8 @@ std::optional<DecodePlan> make_decode_plan(DecodeChoice choice, const Layout& la
   const int tiles = plan.cluster_tiles[0].count;
   const int chunks = plan.block_chunks[0].count;
   const Block block{tiles, chunks, int64_t{tiles} * chunks * layout.code_bytes(),
-                    int64_t{plan.tokens} * chunks * kChunkBytes};
-  // Two blocks leave room for a third that has no shared memory of its own, such as a gather.
-  const int budget = (gpu.shared_bytes_per_sm - 3 * kReservedSharedBytes) / 2;
-  if (!lay_out_shared_memory(plan, block, layout, budget)) return std::nullopt;
+                    int64_t{plan.tokens} * chunks * chunk_slabs(layout) * kSlabRowBytes};
+  if (!lay_out_shared_memory(plan, block, layout, gpu.half_sm_bytes())) return std::nullopt;
   schedule_first_fill(plan, block, layout);
   plan.cost = estimate_cost(plan, block, layout, gpu);
   return plan;

@@ -35,6 +35,7 @@ struct DecodePlan {
   RingLayout weights;  ///< A slot holds one chunk of the block's tiles: codes, then params.
   RingLayout inbox;    ///< With split_k, one slot for the sums that the cluster's blocks send.
   Slabs slabs;
+  int x_chunks = 0;  ///< In `slabs`.
 
   // How the weights' ring is filled before the previous kernel has ended.
   int feeders = 0;            ///< Warps that copy weights, taking chunks in turn.
@@ -45,7 +46,7 @@ struct DecodePlan {
   float cost = 0;  ///< Roughly microseconds. Good for comparing plans and no more.
 
   int token_tiles() const { return ceil_div(tokens, kMmaTokens); }
-  NYBBLE_HD int x_chunks() const { return slabs.count / kChunkSlabs; }
+  Slabs x_box() const { return slabs; }  ///< What one copy of x moves.
   int shared_bytes() const { return inbox.end(); }
   void print(std::ostream& stream) const;
 };

@@ -7,13 +7,14 @@
 namespace nybble::gemm {
 namespace {
 
-CUtensorMap map_x(const Problem& problem, const Slabs& slabs, XCopy copy) {
-  const int64_t k = problem.x.k;
+CUtensorMap map_x(const Problem& problem, const Slabs& box, XCopy copy) {
+  const Rows& rows = problem.x.rows;
+  const int64_t bytes = int64_t{problem.x.k} * size_of(rows.dtype);
   const bool all = copy == XCopy::kAllSlabs;
-  return make_tensor_map(problem.x.rows.data, 2,
-                         {{all ? kSlabCols : k, 2, kSlabCols},
-                          {problem.m, 2 * problem.x.rows.stride, slabs.rows},
-                          {all ? k / kSlabCols : 1, kSlabRowBytes, all ? slabs.count : 1}});
+  return make_tensor_map(rows.data, 1,
+                         {{all ? kSlabRowBytes : bytes, 1, kSlabRowBytes},
+                          {problem.m, rows.stride * size_of(rows.dtype), box.rows},
+                          {all ? bytes / kSlabRowBytes : 1, kSlabRowBytes, all ? box.count : 1}});
 }
 
 CUtensorMap map_weight(const WeightOperand& weight, int box_tiles) {
@@ -29,18 +30,24 @@ template <class KernelPlan>
 void launch_params(Params<KernelPlan> params, Stream stream) {
   const Problem& problem = params.problem;
   const WeightOperand& weight = problem.weight;
-  if (problem.x.is_direct)
-    params.x_copy = problem.x.k % kSlabCols == 0 ? XCopy::kAllSlabs : XCopy::kEachSlab;
+  const bool is_whole = problem.x.k * size_of(problem.x.rows.dtype) % kSlabRowBytes == 0;
+  if (problem.x.is_direct) params.x_copy = is_whole ? XCopy::kAllSlabs : XCopy::kEachSlab;
   if constexpr (requires { KernelPlan::kBoxTiles; }) {
-    if (problem.x.is_direct) params.x_map = map_x(problem, params.plan.slabs, params.x_copy);
+    if (problem.x.is_direct) params.x_map = map_x(problem, params.plan.x_box(), params.x_copy);
     if (weight.layout.is_dense()) params.weight_map = map_weight(weight, KernelPlan::kBoxTiles);
   }
   if constexpr (std::is_same_v<KernelPlan, BatchPlan>) params.plan.prepare();
   const auto run = [&]<class T>() { launch_instance<T>(params, weight.device, stream); };
   if constexpr (std::is_same_v<KernelPlan, StripPlan>) {
     dispatch_float(weight.dtype, run);
-  } else {
+  } else if (!weight.layout.takes_bytes()) {
     dispatch_half(weight.dtype, run);
+  } else if constexpr (std::is_same_v<KernelPlan, BatchPlan>) {
+    dispatch_byte_scheme(weight.layout.scheme, [&]<Scheme kScheme>() {
+      launch_byte_batch<kScheme>(params, weight.device, stream);
+    });
+  } else {
+    run.template operator()<AnyFormat>();
   }
 }
 

@@ -9,8 +9,8 @@ namespace nybble::gemm {
 
 enum class XCopy {
   kGather,    ///< Element by element.
-  kEachSlab,  ///< x is direct. Its map is [k][m][1], so that a copy stops at k.
-  kAllSlabs,  ///< Also, k is whole slabs. Its map is [64][m][slabs], and one copy fills a slot.
+  kEachSlab,  ///< x is direct. Its map is [bytes][m][1], so that a copy stops at k.
+  kAllSlabs,  ///< Also, k is whole slabs. Its map is [128][m][slabs], and one copy fills a slot.
 };
 
 template <class Plan>
@@ -27,11 +27,14 @@ struct Params {
   CUtensorMap weight_map{};  ///< Of an unquantized weight.
 };
 
-// These pick a kernel's instance. Each kernel and dtype is compiled in a file of its own.
+// These pick a kernel's instance. Each kernel and dtype is compiled in a file of its own. T is
+// AnyFormat for 8-bit activations.
 template <class T>
 void launch_instance(const Params<DecodePlan>& params, Device device, Stream stream);
 template <class T>
 void launch_instance(const Params<BatchPlan>& params, Device device, Stream stream);
+template <Scheme kScheme>
+void launch_byte_batch(const Params<BatchPlan>& params, Device device, Stream stream);
 template <class T>
 void launch_instance(const Params<PortablePlan>& params, Device device, Stream stream);
 template <class T>

@@ -25,14 +25,19 @@ void for_each_hopper_plan(const Layout& layout, int64_t m, const GpuInfo& gpu, c
 
   int tokens = 0;
   for (const PatchSize patch : kPatchSizes) {
+    if (!patch.suits(layout.scheme, layout.bits, layout.block_groups > 1)) continue;
     if (patch.tokens > tokens && tokens >= m) break;
     tokens = patch.tokens;
-    if (4 * tokens < std::min<int64_t>(m, 512)) continue;  // Weights would be decoded too often.
-    for (int split_k = 1; split_k <= kMaxCluster; ++split_k) {
+    if ((layout.takes_bytes() ? 8 : 4) * tokens <
+        std::min<int64_t>(m, layout.takes_bytes() ? 1024 : 512))
+      continue;  // Weights would be decoded too often.
+    for (int split_k = 2; split_k <= kMaxCluster; ++split_k) {
       if (!visit(make_batch_plan({patch, split_k}, layout, m, gpu))) break;
     }
-    for (int helpers = 1; m > kTeamedTokens && helpers <= kMaxHelpers; ++helpers) {
-      if (!visit(make_batch_plan({patch, 1, helpers}, layout, m, gpu))) break;
+    for (const Sharing sharing : {Sharing::kNone, Sharing::kX, Sharing::kWeights}) {
+      for (int helpers = 0; helpers <= (m > kTeamedTokens ? kMaxHelpers : 0); ++helpers) {
+        if (!visit(make_batch_plan({patch, 1, helpers, sharing}, layout, m, gpu))) break;
+      }
     }
   }
 }
@@ -89,7 +94,9 @@ int64_t needed_bytes(const Plan& plan) {
 }
 
 int64_t most_needed_bytes(const WeightForm& weight, int64_t m, const GpuInfo& gpu) {
-  return suits_hopper_kernels(weight, gpu) && m > kTeamedTokens ? batch_workspace_bytes(m, gpu) : 0;
+  return suits_hopper_kernels(weight, gpu) && m > kTeamedTokens
+             ? batch_workspace_bytes(weight.layout, m, gpu)
+             : 0;
 }
 
 std::ostream& operator<<(std::ostream& stream, const Plan& plan) {

@@ -15,6 +15,7 @@
 namespace nybble::gemm {
 
 /// A team's threads copy its chunks of a patch, each call the next one, as one group of copies.
+template <int kSlabs>
 class TeamCopier {
  public:
   __device__ TeamCopier(const Params<PortablePlan>& params, Range tiles, Range tokens, int warp)
@@ -32,10 +33,11 @@ class TeamCopier {
 
     const Activations& x = params.problem.x;
     const int token = first_byte_ / kChunkBytes;
-    const int col = first_byte_ % kChunkBytes / 2;
+    const int byte = first_byte_ % kChunkBytes;
     whole_chunks_ = ptx::pinned(params.x_copy == XCopy::kGather ? 0 : x.k / kChunkCols);
-    x_source_ = ptx::pinned(reinterpret_cast<uintptr_t>(x.rows.at(tokens.first + token, col)));
-    x_row_ = ptx::pinned(col / kSlabCols * plan_.slabs.rows + token);
+    x_source_ =
+        ptx::pinned(reinterpret_cast<uintptr_t>(x.rows.address(tokens.first + token, 0) + byte));
+    x_row_ = ptx::pinned(byte / kSlabRowBytes * plan_.slabs.rows + token);
     x_rows_end_ = ptx::pinned(x_row_ - token + tokens.count);
   }
 
@@ -43,14 +45,14 @@ class TeamCopier {
     if (chunk_ < params_.problem.weight.layout.chunks) {
       copy_run(stage + plan_.codes_offset, codes_);
       copy_run(stage + plan_.params_offset, tile_params_);
-      chunk_ < whole_chunks_ ? copy_x(stage) : gather_x(stage);
+      chunk_ < whole_chunks_ ? copy_x(stage) : kSlabs == 1 ? copy_end_of_x(stage) : gather_x(stage);
       chunk_ += plan_.teams.count;
     }
     ptx::cp_async_commit();
   }
 
  private:
-  static constexpr int kChunkBytes = 2 * kChunkCols;
+  static constexpr int kChunkBytes = kSlabs * kSlabRowBytes;
 
   // The next bytes of the weight to copy, and how far on the ones after them are.
   struct Run {
@@ -72,10 +74,10 @@ class TeamCopier {
     run.offset += run.step;
   }
 
-  // Sixteen threads take a token.
+  // Eight threads take a token in each slab.
   __device__ void copy_x(ptx::SharedAddress target) const {
     const int step = team_bytes() / kChunkBytes;
-    const int64_t stride = 2 * step * params_.problem.x.rows.stride;
+    const int64_t stride = kSlabs * step * params_.problem.x.rows.stride;
     const char* source = reinterpret_cast<const char*>(x_source_) + chunk_ * kChunkBytes;
     const int byte = first_byte_ % kSlabRowBytes;
 #pragma unroll 1
@@ -86,7 +88,20 @@ class TeamCopier {
     }
   }
 
-  // Columns past k become zeros.
+  // In these two, columns past k become zeros. 8-bit x is always direct.
+  __device__ void copy_end_of_x(ptx::SharedAddress target) const {
+    const Activations& x = params_.problem.x;
+    const int byte = first_byte_ % kChunkBytes;
+    const int col = chunk_ * kChunkCols + byte;
+    const int bytes = min(max(x.k - col, 0), 16);
+#pragma unroll 1
+    for (int token = first_byte_ / kChunkBytes; token < tokens_.count;
+         token += team_bytes() / kChunkBytes) {
+      ptx::cp_async_16(target + slab_offset(token, byte),
+                       x.rows.at<char>(tokens_.first + token, bytes > 0 ? col : 0), bytes);
+    }
+  }
+
   __device__ void gather_x(ptx::SharedAddress target) const {
     const int first_col = first_byte_ % kChunkBytes / 2;
 #pragma unroll 1
@@ -128,8 +143,8 @@ __device__ __forceinline__ void multiply_patch(const Params<PortablePlan>& param
   };
   const int first_codes = plan.codes_offset + mine.first * Product::kCodeBytes;
 
-  TeamCopier copier(params, tiles, tokens, warp);
-  Product product(plan.slabs, 0, layout.has_zeros);
+  TeamCopier<Product::kSlabs> copier(params, tiles, tokens, warp);
+  Product product(plan.slabs, 0, params.problem.weight);
   typename Product::Sums sums[kMaxWarpTiles] = {};
   const int steps = (layout.chunks - team + plan.teams.count - 1) >> plan.teams.log2_count;
 #pragma unroll 1

@@ -9,7 +9,7 @@ std::optional<PortablePlan> make_portable_plan(int team_warps, const Layout& lay
   PortablePlan plan;
   plan.teams = Teams::of(team_warps);
   plan.tokens = static_cast<int>(std::min<int64_t>(m, kTeamedTokens));
-  plan.slabs = {slab_rows(plan.tokens), kChunkSlabs};
+  plan.slabs = {slab_rows(plan.tokens), chunk_slabs(layout)};
   plan.codes_offset = plan.slabs.bytes();
 
   const int room =

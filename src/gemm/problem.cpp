@@ -1,23 +1,21 @@
 #include "gemm/problem.h"
 
 #include "formats/validate.h"
-#include "runtime/gpu.h"
 
 namespace nybble::gemm {
 namespace {
 
 constexpr Checker kCheck("linear");
+using enum DType;
 
-void check_operand(const char* name, const TensorView& view, const Shape& shape,
-                   const WeightOperand& weight) {
-  kCheck.tensor(name, view, shape, {weight.dtype}, weight.device);
+// With 8-bit activations, it may have any of `dtypes`.
+Rows checked_rows(const char* name, const TensorView& view, const Shape& shape,
+                  const WeightOperand& weight, std::initializer_list<DType> dtypes,
+                  int64_t single_stride) {
+  weight.layout.takes_bytes() ? kCheck.tensor(name, view, shape, dtypes, weight.device)
+                              : kCheck.tensor(name, view, shape, {weight.dtype}, weight.device);
   kCheck.contiguous_rows(name, view);
-}
-
-// A single row may claim any stride. It gets `single_stride`.
-Rows rows_of(const TensorView& view, int64_t single_stride = 0) {
-  return {const_cast<void*>(view.data),
-          view.rank == 2 && view.shape[0] > 1 ? view.strides[0] : single_stride};
+  return Rows::of(view, single_stride);
 }
 
 WeightOperand operand_of(const Weight& weight) {
@@ -35,18 +33,17 @@ WeightOperand operand_of(const TensorView& weight) {
   kCheck.that(std::min(n, k) >= 1 && std::max(n, k) <= WeightSpec::kMaxExtent,
               "the weight has shape [", n, ", ", k, "], but both must be from 1 to ",
               WeightSpec::kMaxExtent);
-  kCheck.tensor("the weight", weight, {n, k}, {DType::kFloat16, DType::kBFloat16, DType::kFloat32},
-                weight.device);
+  kCheck.tensor("the weight", weight, {n, k}, {kFloat16, kBFloat16, kFloat32}, weight.device);
   require_backend(kCheck.op(), weight.device);
 
   const int size = size_of(weight.dtype);
-  const int64_t row_stride = rows_of(weight, round_up(k, 8)).stride;
+  const int64_t row_stride = Rows::of(weight, round_up(k, 8)).stride;
   const int64_t col_stride = k > 1 ? weight.strides[1] : 1;
   const bool suits_blas =
       (col_stride == 1 && row_stride >= k) || (row_stride == 1 && col_stride >= n);
   const WeightForm form{Layout::dense(n, k, 8 * size), static_cast<int>(n), static_cast<int>(k),
                         col_stride == 1 && suits_copies(weight.data, size * row_stride, size * k) &&
-                            size * row_stride * n < int64_t{1} << 40,
+                            size * row_stride * n < kCopyStrideLimit,
                         suits_blas && std::max(row_stride, col_stride) <= INT32_MAX};
   return {form,         static_cast<const uint8_t*>(weight.data),
           weight.dtype, weight.device,
@@ -72,47 +69,109 @@ Epilogue make_epilogue(int64_t m, const WeightOperand& weight, const TensorView&
                        const LinearOptions& options) {
   const int64_t n = weight.n;
   const int divisor = options.gate == Gate::kNone ? 1 : 2;
-  check_operand("out", out, {m, n / divisor}, weight);
+  const Shape result{m, n / divisor};
+  Epilogue epilogue{
+      .out = checked_rows("out", out, result, weight,
+                          {kFloat16, kBFloat16, kFloat32, kInt8, kInt32}, round_up(n, 8)),
+      .bias = {},
+      .residual = {},
+      .n = weight.n,
+      .final_relu = options.final_relu,
+      .activation = options.activation,
+      .gate = options.gate,
+      .residual_op = options.residual_op,
+      .clamp = options.clamp};
   kCheck.writable("out", out);
-  Epilogue epilogue{.out = rows_of(out, round_up(n, 8)),
-                    .bias = {},
-                    .residual = {},
-                    .n = weight.n,
-                    .final_relu = options.final_relu,
-                    .activation = options.activation,
-                    .gate = options.gate,
-                    .residual_op = options.residual_op,
-                    .clamp = options.clamp};
   if (const auto& bias = options.bias) {
-    bias->rank == 2 ? check_operand("bias", *bias, {m, n}, weight)
-                    : check_operand("bias", *bias, {n}, weight);
+    const bool is_scaled = weight.layout.takes_bytes() && bias->rank != 2;
+    (is_scaled ? epilogue.scaling.bias : epilogue.bias) =
+        checked_rows("bias", *bias, bias->rank == 2 ? Shape{m, n} : Shape{n}, weight,
+                     {kFloat16, kBFloat16, kFloat32}, 0);
     kCheck.disjoint("out", out, "bias", *bias);
-    epilogue.bias = rows_of(*bias);
   }
   if (const auto& residual = options.residual) {
-    check_operand("residual", *residual, {m, n / divisor}, weight);
-    epilogue.residual = rows_of(*residual, round_up(n, 8));
-    const bool in_place =
-        residual->data == out.data && epilogue.residual.stride == epilogue.out.stride;
+    epilogue.residual = checked_rows("residual", *residual, result, weight,
+                                     {kFloat16, kBFloat16, kFloat32}, round_up(n, 8));
+    const bool in_place = residual->data == out.data && residual->dtype == out.dtype &&
+                          epilogue.residual.stride == epilogue.out.stride;
     if (!in_place) kCheck.disjoint("out", out, "residual", *residual);
   }
 
-  const auto suits_vectors = [&](const Rows& rows, int64_t width) {
-    return reinterpret_cast<uintptr_t>(rows.data) % (width * size_of(weight.dtype)) == 0 &&
-           rows.stride % width == 0;
-  };
   constexpr int kWidth = Epilogue::kWidth;
-  epilogue.vectors = n % kWidth == 0 && suits_vectors(epilogue.bias, kWidth) &&
-                     suits_vectors(epilogue.out, kWidth / divisor) &&
-                     suits_vectors(epilogue.residual, kWidth / divisor);
+  epilogue.vectors = n % kWidth == 0 && epilogue.bias.is_aligned(kWidth) &&
+                     epilogue.out.is_aligned(kWidth / divisor) &&
+                     epilogue.residual.is_aligned(kWidth / divisor);
+  const bool has_bias_rows =
+      weight.layout.takes_bytes() ? epilogue.bias.data != nullptr : epilogue.bias.stride != 0;
+  if (weight.layout.takes_bytes() && has_bias_rows) epilogue.vectors = false;
   epilogue.only_bias = options.activation == Activation::kIdentity && divisor == 1 &&
-                       epilogue.bias.stride == 0 && !options.residual && !options.final_relu &&
+                       !has_bias_rows && !options.residual && !options.final_relu &&
                        std::isinf(options.clamp);
   epilogue.plain = epilogue.vectors && epilogue.only_bias;
   return epilogue;
 }
 
+void add_scales(Problem& problem, const TensorView& out, const LinearOptions& options) {
+  const WeightOperand& weight = problem.weight;
+  if (!weight.layout.takes_bytes()) {
+    return kCheck.that(!options.x_scale && !options.out_scale,
+                       options.x_scale ? "x_scale" : "out_scale",
+                       " is given, but the weight is not for 8-bit activations");
+  }
+  Epilogue& epilogue = problem.epilogue;
+  Scaling& scaling = epilogue.scaling;
+  scaling.n = weight.n;
+  scaling.halves = options.gate == Gate::kHalves;
+  if (is_in_cores(weight.layout.scheme))
+    scaling.weight_scales =
+        reinterpret_cast<const float*>(weight.data + weight.layout.row_scale_at(0));
+
+  const DType x_dtype = problem.x.rows.dtype;
+  problem.finds_scales = !options.x_scale && x_dtype != weight.x_dtype();
+  if (options.x_scale) {
+    scaling.x = make_x_scale(kCheck, "x_scale", *options.x_scale, problem.m, weight.device);
+    scaling.factor = scaling.x.factor;
+    if (const auto& given = options.x_scale->tensor) kCheck.disjoint("out", out, "x_scale", *given);
+  }
+  if (out.dtype == kInt32) {
+    kCheck.that(sums_integers(weight.layout.scheme),
+                "out is int32, but only w8a8 has integer sums");
+    kCheck.that(
+        epilogue.only_bias && !options.bias,
+        "out is int32, which takes the sums as they are, but a bias or another step is given");
+    kCheck.that(!problem.finds_scales, "out is int32, so x must be int8 or come with an x_scale");
+  } else {
+    kCheck.that(options.x_scale || problem.finds_scales, "x is ", x_dtype,
+                ", so x_scale must be given");
+  }
+  kCheck.that(options.out_scale.has_value() == (out.dtype == kInt8), "out is ", out.dtype,
+              ", so out_scale must ", options.out_scale ? "not " : "", "be given");
+  if (options.out_scale) {
+    kCheck.invertible("out_scale", *options.out_scale);
+    epilogue.out_factor = 1 / *options.out_scale;
+  }
+}
+
 }  // namespace
+
+Activations Activations::of(const TensorView& x) {
+  const auto k = static_cast<int>(x.shape[1]);
+  const Rows rows = Rows::of(x, round_up(k, 16));
+  const int64_t size = size_of(x.dtype);
+  return {rows, k, k, nullptr, suits_copies(x.data, size * rows.stride, size * k)};
+}
+
+XScale make_x_scale(const Checker& check, const char* name, const Scale& scale, int64_t m,
+                    Device device) {
+  if (!scale.tensor) {
+    check.invertible(name, scale.value);
+    return {.factor = scale.value};
+  }
+  const TensorView& given = *scale.tensor;
+  const bool is_one = given.rank == 0 || (given.rank == 1 && given.shape[0] == 1);
+  check.tensor(name, given, is_one ? Shape(given) : Shape{m}, {kFloat32}, device);
+  return {{const_cast<void*>(given.data), is_one ? 0 : given.strides[0], kFloat32}};
+}
 
 WeightOperand make_weight(const LinearWeight& weight) {
   return std::visit([](const auto& given) { return operand_of(given); }, weight);
@@ -125,16 +184,14 @@ Problem make_product(const TensorView& x, const LinearWeight& weight) {
   kCheck.that(x.shape[1] == k, "x has ", x.shape[1], " columns, but the weight has ", k);
   const int64_t m = x.shape[0];
   kCheck.that(m >= 0 && m <= kMaxTokens, "x has ", m, " rows, but must have 0 to ", kMaxTokens);
-  check_operand("x", x, {m, k}, operand);
+  checked_rows("x", x, {m, k}, operand, {operand.x_dtype(), kFloat16, kBFloat16, kFloat32}, 0);
 
-  Activations activations{rows_of(x, round_up(k, 8)), k, k};
+  Activations activations = Activations::of(x);
   if (const auto* packed = std::get_if<Weight>(&weight)) {
     activations.k = static_cast<int>(packed->spec.packed_k());
     activations.columns = column_map(packed->spec, packed->data);
   }
-  const int64_t size = size_of(x.dtype);
-  activations.is_direct = activations.columns == nullptr &&
-                          suits_copies(x.data, size * activations.rows.stride, size * k);
+  if (activations.columns != nullptr) activations.is_direct = false;
   return {m, activations, operand, {}};
 }
 
@@ -148,6 +205,7 @@ Problem make_problem(const TensorView& x, const LinearWeight& weight, const Muta
   }
   check_choices(problem.weight, options);
   problem.epilogue = make_epilogue(problem.m, problem.weight, out, options);
+  add_scales(problem, out, options);
   kCheck.disjoint("out", out, "x", x);
   if (dense) kCheck.disjoint("out", out, "the weight", *dense);
   if (options.workspace) {
@@ -156,6 +214,7 @@ Problem make_problem(const TensorView& x, const LinearWeight& weight, const Muta
                       {"the weight", dense},
                       {"out", out},
                       {"bias", options.bias},
+                      {"x_scale", options.x_scale ? options.x_scale->tensor : std::nullopt},
                       {"residual", options.residual}});
   }
   return problem;

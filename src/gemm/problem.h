@@ -6,6 +6,8 @@
 #include "formats/layout.h"
 #include "gemm/epilogue.h"
 #include "nybble/linear.h"
+#include "runtime/check.h"
+#include "runtime/gpu.h"
 
 namespace nybble::gemm {
 
@@ -16,7 +18,7 @@ inline constexpr int kFragmentBytes = kTileRows * kMmaTokens * 4;
 /// Whether copy engines can read rows of `bytes` each that start `stride_bytes` apart.
 inline bool suits_copies(const void* data, int64_t stride_bytes, int64_t bytes) {
   return reinterpret_cast<uintptr_t>(data) % 16 == 0 && stride_bytes % 16 == 0 &&
-         stride_bytes >= bytes && stride_bytes < int64_t{1} << 40;
+         stride_bytes >= bytes && stride_bytes < kCopyStrideLimit;
 }
 
 /// x as kernels see it: in the weight's order of columns, and followed by zeros.
@@ -26,6 +28,9 @@ struct Activations {
   int k = 0;                         ///< The weight's columns, as it is packed.
   const int32_t* columns = nullptr;  ///< If it is reordered, the column of x for each, or -1.
   bool is_direct = false;            ///< Whether copy engines can read it as it lies.
+
+  /// Of a matrix that has been checked.
+  static Activations of(const TensorView& x);
 
   /// The column of x that goes with a packed column, or -1 if it stands for zero.
   NYBBLE_HD int source(int col) const {
@@ -59,6 +64,13 @@ struct WeightOperand : WeightForm {
   int64_t row_stride = 0;
   int64_t col_stride = 0;
 
+  /// Of the x that kernels multiply it with.
+  DType x_dtype() const {
+    return !layout.takes_bytes()           ? dtype
+           : layout.scheme == Scheme::kFp8 ? DType::kFloat8E4M3
+                                           : DType::kInt8;
+  }
+
   /// Whether sums `2j` and `2j + 1` come from rows `j` and `j + n / 2`.
   bool paired = false;
 
@@ -75,18 +87,23 @@ struct Problem {
   Activations x;
   WeightOperand weight;
   Epilogue epilogue;
+  bool finds_scales = false;  ///< Whether x is to be quantized, each token with a scale of its own.
 
   /// The same problem for some of the tokens.
   Problem rows(int64_t first, int64_t count) const {
     Problem part = *this;
     part.m = count;
-    for (Rows* rows :
-         {&part.x.rows, &part.epilogue.out, &part.epilogue.bias, &part.epilogue.residual}) {
-      if (rows->data != nullptr) rows->data = rows->at<char>(first * size_of(weight.dtype), 0);
+    for (Rows* rows : {&part.x.rows, &part.epilogue.out, &part.epilogue.bias,
+                       &part.epilogue.residual, &part.epilogue.scaling.x.rows}) {
+      *rows = rows->from(first);
     }
     return part;
   }
 };
+
+/// Checks a scale for `m` tokens.
+XScale make_x_scale(const Checker& check, const char* name, const Scale& scale, int64_t m,
+                    Device device);
 
 /// Checks the weight.
 WeightOperand make_weight(const LinearWeight& weight);

@@ -12,6 +12,7 @@ namespace nybble::gemm {
 template <class Product>
 class TeamSums {
  public:
+  using Sum = typename Product::Sum;
   static constexpr int kTokenTiles = Product::kTokenTiles;
   static constexpr int kTileBytes = kTokenTiles * kFragmentBytes;
   static_assert(kTileBytes <= Product::kCodeBytes, "sums take the place of their tile's codes");
@@ -37,38 +38,46 @@ class TeamSums {
     for (int i = 0; i < kTokenTiles; ++i) {
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
-        ptx::shared_at<float2>(first + i * kFragmentBytes + j * 256) = {sums[i][j], sums[i][2 + j]};
+        ptx::shared_at<Two>(first + i * kFragmentBytes + j * 256) = {sums[i][j], sums[i][2 + j]};
       }
     }
   }
 
   /// Adds 1, 2, 4 or 8 values that lie `stride` bytes apart. This code runs once, from a cold
   /// instruction cache, so it is kept short.
-  __device__ static float4 add_up(ptx::SharedAddress first, int count, int stride) {
-    float4 sum = ptx::shared_at<float4>(first);
-    float4 second{};
-    if (count > 1) second = ptx::shared_at<float4>(first + stride);
+  __device__ static Four<Sum> add_up(ptx::SharedAddress first, int count, int stride) {
+    Four<Sum> sum = ptx::shared_at<Four<Sum>>(first);
+    Four<Sum> second{};
+    if (count > 1) second = ptx::shared_at<Four<Sum>>(first + stride);
 #pragma unroll 1
     for (int i = 2; i < count; i += 2) {
       first += 2 * stride;
-      sum = add(sum, ptx::shared_at<float4>(first));
-      second = add(second, ptx::shared_at<float4>(first + stride));
+      sum = add(sum, ptx::shared_at<Four<Sum>>(first));
+      second = add(second, ptx::shared_at<Four<Sum>>(first + stride));
     }
     return add(sum, second);
   }
 
   /// Runs the epilogue on this lane's totals for one of the weight's tiles.
-  __device__ void store(const Epilogue& epilogue, Range tokens, int tile, float4 sum) const {
-    constexpr float kEven = Product::kEvenFactor;
-    constexpr float kOdd = Product::kOddFactor;
+  __device__ void store(const Epilogue& epilogue, Range tokens, int tile, Four<Sum> sum) const {
     const int token = warp_ % kTokenTiles * kMmaTokens + lane() % 4 * 2 + lane() / 16;
     if (token >= tokens.count) return;
-    epilogue.finish<typename Product::Number>(
-        tokens.first + token, tile * kTileRows + lane() / 4 % 4 * Epilogue::kWidth,
-        {sum.x * kEven, sum.y * kOdd, sum.z * kEven, sum.w * kOdd});
+    const int col = tile * kTileRows + lane() / 4 % 4 * Epilogue::kWidth;
+    if constexpr (std::is_same_v<typename Product::Number, AnyFormat>) {
+      epilogue.finish_scaled<Sum>(tokens.first + token, col, {sum.x, sum.y, sum.z, sum.w});
+    } else {
+      constexpr float kEven = Product::kEvenFactor;
+      constexpr float kOdd = Product::kOddFactor;
+      epilogue.finish<typename Product::Number>(
+          tokens.first + token, col, {sum.x * kEven, sum.y * kOdd, sum.z * kEven, sum.w * kOdd});
+    }
   }
 
  private:
+  struct alignas(8) Two {
+    Sum even, odd;
+  };
+
   __device__ static unsigned lane() { return threadIdx.x % 32; }
 
   unsigned warp_;

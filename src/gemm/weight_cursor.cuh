@@ -4,10 +4,12 @@
 #include "gemm/dense_tile.cuh"
 #include "gemm/params.h"
 #include "ptx/copy.cuh"
+#include "ptx/pair.cuh"
 #include "ptx/sync.cuh"
 
 namespace nybble::gemm {
 
+template <bool kHasParams>
 class PackedCursor {
  public:
   template <class Plan>
@@ -29,13 +31,17 @@ class PackedCursor {
   /// A packed weight may be copied at once.
   __device__ void start(int /*chunks*/) const {}
 
-  /// Copies the next chunk, as one arrival on `barrier`.
+  /// Copies the next chunk, as one arrival on `barrier`. Two blocks that want the same chunk pass
+  /// their `side`, 0 or 1, and each copies half of the codes for both.
   __device__ void copy(ptx::SharedAddress codes, ptx::SharedAddress params,
-                       ptx::SharedAddress barrier) {
+                       ptx::SharedAddress barrier, int side = -1) {
     if (ptx::elect_one()) {
       ptx::mbarrier_expect(barrier, code_bytes_ + param_bytes_);
-      ptx::cp_async_bulk(codes, codes_, code_bytes_, barrier, policy_);
-      ptx::cp_async_bulk(params, params_, param_bytes_, barrier, policy_);
+      const int half = code_bytes_ / 2;
+      side < 0 ? ptx::cp_async_bulk(codes, codes_, code_bytes_, barrier, policy_)
+               : ptx::cp_async_bulk_to_pair(codes + side * half, codes_ + side * half, half,
+                                            barrier, policy_);
+      if constexpr (kHasParams) ptx::cp_async_bulk(params, params_, param_bytes_, barrier, policy_);
     }
     codes_ += code_step_;
     params_ += param_step_;
@@ -81,11 +87,11 @@ class DenseCursor {
       }
     }
     __syncwarp();
-    cudaGridDependencySynchronize();
+    ptx::wait_for_previous_kernel();
   }
 
   __device__ void copy(ptx::SharedAddress codes, ptx::SharedAddress /*params*/,
-                       ptx::SharedAddress barrier) {
+                       ptx::SharedAddress barrier, int /*side*/ = -1) {
     if (ptx::elect_one()) {
       ptx::mbarrier_expect(barrier, code_bytes());
       for_each_box(col_, [&](int box, const int32_t(&corner)[3]) {
@@ -116,7 +122,8 @@ class DenseCursor {
   uint64_t policy_;
 };
 
-template <int kBits, int kBoxTiles>
-using WeightCursor = std::conditional_t<kBits == 16, DenseCursor<kBoxTiles>, PackedCursor>;
+template <int kBits, bool kHasParams, int kBoxTiles>
+using WeightCursor =
+    std::conditional_t<kBits == 16, DenseCursor<kBoxTiles>, PackedCursor<kHasParams>>;
 
 }  // namespace nybble::gemm

@@ -1,6 +1,7 @@
 // Asynchronous copies that cuda::ptx lacks.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <cuda/ptx>
 
@@ -13,6 +14,13 @@ __device__ __forceinline__ void cp_async_16(SharedAddress target, const void* so
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
 }
 
+/// Copies the first `bytes` of 16, and writes zeros for the others. The source must exist anyway.
+__device__ __forceinline__ void cp_async_16(SharedAddress target, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "r"(bytes)
+               : "memory");
+}
+
 /// Copies 4, 8 or 16 bytes if they are `wanted`, and else writes zeros. The source must exist
 /// anyway.
 template <int kBytes>
@@ -20,9 +28,7 @@ __device__ __forceinline__ void cp_async_or_zero(SharedAddress target, const voi
                                                  bool wanted) {
   const int bytes = wanted ? kBytes : 0;
   if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
-                 "r"(bytes)
-                 : "memory");
+    cp_async_16(target, source, bytes);
   } else {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(target), "l"(source),
                  "n"(kBytes), "r"(bytes)
@@ -103,15 +109,17 @@ __device__ __forceinline__ void prefetch_tensor_map(const void* map) {
 
 /// Sends 16 bytes to the same address in block `rank` of the cluster, and counts them on its
 /// barrier.
-__device__ __forceinline__ void send_to_block(int rank, SharedAddress target, float4 value,
+template <class Four>
+__device__ __forceinline__ void send_to_block(int rank, SharedAddress target, Four four,
                                               SharedAddress barrier) {
+  const auto value = std::bit_cast<uint4>(four);
   asm volatile(
       "{ .reg .b32 target, barrier;\n"
       "mapa.shared::cluster.u32 target, %1, %0;\n"
       "mapa.shared::cluster.u32 barrier, %2, %0;\n"
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
       " [target], {%3, %4, %5, %6}, [barrier]; }" ::"r"(rank),
-      "r"(target), "r"(barrier), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
+      "r"(target), "r"(barrier), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w)
       : "memory");
 }
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "formats/number.h"
+#include "formats/narrow.h"
 
 namespace nybble::ptx {
 
@@ -23,6 +23,33 @@ __device__ __forceinline__ void mma_m16n8k16(float (&d)[4], const uint32_t (&a)[
     NYBBLE_MMA("bf16");
   }
 #undef NYBBLE_MMA
+}
+
+/// The same in int8, with 32 columns of `a`.
+__device__ __forceinline__ void mma_m16n8k32(int (&d)[4], const uint32_t (&a)[4], uint32_t b0,
+                                             uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+/// And with 64, of which `a` holds half. Lane 4g + t has the `places` of row `g + t % 2 * 8`, for
+/// the columns from `t / 2 * 32` on.
+__device__ __forceinline__ void mma_sparse_m16n8k64(int (&d)[4], const uint32_t (&a)[4],
+                                                    const uint32_t (&b)[4], uint32_t places) {
+  asm("mma.sp::ordered_metadata.sync.aligned.m16n8k64.row.col.s32.s8.s8.s32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, %12, 0;"
+      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]),
+        "r"(places));
+}
+
+/// `a & mask ^ bits` in one instruction.
+__device__ __forceinline__ uint32_t and_xor(uint32_t a, uint32_t mask, uint32_t bits) {
+  uint32_t d;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(d) : "r"(a), "r"(mask), "r"(bits));
+  return d;
 }
 
 /// `a & mask | bits` in one instruction. Written in C++ with two constants, it takes two.

@@ -21,6 +21,14 @@ __device__ __forceinline__ Value pinned(Value value) {
   return __shfl_sync(~0U, value, threadIdx.x);
 }
 
+/// The lane's index, read here and now. What follows from it then holds no register before this.
+__device__ __forceinline__ unsigned fresh_lane() {
+  unsigned lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  __builtin_assume(lane < 32);
+  return lane;
+}
+
 __device__ __forceinline__ SharedAddress shared_address(const void* pointer) {
   return warp_uniform(static_cast<int>(__cvta_generic_to_shared(pointer)));
 }

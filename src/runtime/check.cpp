@@ -74,6 +74,7 @@ std::ostream& operator<<(std::ostream& stream, DType dtype) {
     case DType::kBFloat16: return stream << "bfloat16";
     case DType::kFloat32: return stream << "float32";
     case DType::kUInt8: return stream << "uint8";
+    case DType::kInt8: return stream << "int8";
     case DType::kInt32: return stream << "int32";
     case DType::kFloat8E4M3: return stream << "float8_e4m3fn";
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <initializer_list>
 #include <optional>
@@ -80,6 +81,11 @@ class Checker {
   void choice(const char* name, Enum value, Enum last) const {
     that(static_cast<unsigned>(value) <= static_cast<unsigned>(last), name, " is ",
          static_cast<int>(value), ", which names no choice");
+  }
+
+  /// Checks that a number and its reciprocal are finite.
+  void invertible(const char* name, float value) const {
+    that(std::isnormal(value), name, " is ", value, ", but must be finite and not 0");
   }
 
   /// Checks the shape, dtype and device, and that the data can be addressed.

@@ -31,14 +31,35 @@ void cuda_for_each(Device device, Stream stream, int64_t count, const Function& 
   check_cuda(cudaGetLastError(), "launching a kernel");
 }
 
+/// Device memory for a result, on the current device.
+template <class Value>
+auto make_result(Stream stream) {
+  Value* result = nullptr;
+  check_cuda(cudaMallocAsync(&result, sizeof(Value), stream), "allocating a search result");
+  const auto release = [stream](Value* pointer) { cudaFreeAsync(pointer, stream); };
+  return std::unique_ptr<Value, decltype(release)>(result, release);
+}
+
+template <class Function>
+float cuda_find_max(Device device, Stream stream, int64_t count, const Function& function) {
+  const DeviceGuard guard(device);
+  const auto owner = make_result<int>(stream);
+  int* bits = owner.get();  // Without signs, floats are in the order of their bits.
+  cuda_for_each(device, stream, 1, [=] __device__(int64_t) { *bits = 0; });
+  cuda_for_each(device, stream, count, [=] __device__(int64_t index) {
+    atomicMax(bits, __float_as_int(function(index)));
+  });
+  float largest = 0;
+  cuda_copy(device, stream, &largest, bits, sizeof(float));
+  return largest;
+}
+
 template <class Search>
 std::optional<Finding> cuda_find_first(Device device, Stream stream, int64_t count,
                                        const Search& search) {
   const DeviceGuard guard(device);
-  Finding* shared = nullptr;
-  check_cuda(cudaMallocAsync(&shared, sizeof(Finding), stream), "allocating a search result");
-  const auto release = [stream](Finding* pointer) { cudaFreeAsync(pointer, stream); };
-  const std::unique_ptr<Finding, decltype(release)> owner(shared, release);
+  const auto owner = make_result<Finding>(stream);
+  Finding* shared = owner.get();
 
   cuda_for_each(device, stream, 1, [=] __device__(int64_t) { shared->index = count; });
   cuda_for_each(device, stream, count, [=] __device__(int64_t index) {

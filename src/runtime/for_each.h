@@ -23,6 +23,8 @@ void cuda_for_each(Device device, Stream stream, int64_t count, const Function& 
 template <class Search>
 std::optional<Finding> cuda_find_first(Device device, Stream stream, int64_t count,
                                        const Search& search);
+template <class Function>
+float cuda_find_max(Device device, Stream stream, int64_t count, const Function& function);
 void cuda_synchronize(Device device, Stream stream);
 void cuda_copy(Device device, Stream stream, void* target, const void* source, size_t bytes);
 
@@ -50,6 +52,18 @@ std::optional<Finding> find_first(Device device, Stream stream, int64_t count,
   }
   if (first == count) return std::nullopt;
   return Finding{first, search.value(first)};
+}
+
+/// The largest `function(index)`, none of which is negative or NaN. Waits for `stream`.
+template <class Function>
+float find_max(Device device, Stream stream, int64_t count, const Function& function) {
+  if constexpr (kBuiltWithCuda) {
+    if (device.is_cuda()) return cuda_find_max(device, stream, count, function);
+  }
+  float largest = 0;
+#pragma omp parallel for schedule(static) reduction(max : largest)
+  for (int64_t index = 0; index < count; ++index) largest = std::max(largest, function(index));
+  return largest;
 }
 
 /// Copies between the host and `device`, either way, and waits for `stream`.

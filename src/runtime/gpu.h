@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
 
 #include "nybble/device.h"
 
@@ -19,6 +20,9 @@ inline constexpr float kClocksPerUs = 1980;
 
 inline constexpr int kMaxCluster = 8;
 
+/// The strides of a tensor copy are below this many bytes.
+inline constexpr int64_t kCopyStrideLimit = int64_t{1} << 40;
+
 struct GpuInfo {
   int capability = 0;  ///< 90 for sm_90.
   Backend backend = Backend::kNone;
@@ -30,6 +34,12 @@ struct GpuInfo {
   /// How many clusters of each size run at once, at one block an SM. The SMs come in unequal sets,
   /// which a cluster cannot span.
   std::array<int, kMaxCluster + 1> clusters{};
+
+  /// The shared memory of a block that takes half an SM. Two leave room for a third, such as a
+  /// gather, with next to none of its own.
+  constexpr int half_sm_bytes() const {
+    return (shared_bytes_per_sm - 3 * kReservedSharedBytes - 256) / 2;
+  }
 };
 
 /// Queried once per device.

@@ -16,7 +16,7 @@ struct LaunchShape {
   int cluster = 1;  ///< Blocks in a cluster, along x.
 
   /// Whether the kernel may start before the previous one has ended. It must then call
-  /// `cudaGridDependencySynchronize` in every block, before it writes anything and before it reads
+  /// `ptx::wait_for_previous_kernel` in every block, before it writes anything and before it reads
   /// anything but a packed weight.
   bool overlaps = true;
 };

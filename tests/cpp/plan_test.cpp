@@ -21,7 +21,7 @@ void check_plan(const gemm::DecodePlan& plan, const Layout& layout, const GpuInf
   EXPECT_LE(2 * (plan.shared_bytes() + kReservedSharedBytes), gpu.shared_bytes_per_sm);
 
   const int teams = plan.teams.count;
-  const int x_chunks = plan.x.slots * plan.x_chunks();
+  const int x_chunks = plan.x.slots * plan.x_chunks;
   EXPECT_GE(plan.weights.slots, teams);
   EXPECT_TRUE(plan.weights.slots >= chunks || plan.weights.slots % teams == 0);
   EXPECT_TRUE(x_chunks >= chunks || x_chunks % teams == 0);

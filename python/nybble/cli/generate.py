@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from nybble._native import backend, resolve_device
-from nybble._quantize import SCHEMES
+from nybble._schemes import SCHEMES
 from nybble.cli import options
 from nybble.models import convert, from_pretrained, weight_bytes
 

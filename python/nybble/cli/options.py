@@ -4,7 +4,7 @@ import argparse
 
 import torch
 
-from nybble._quantize import GroupSize
+from nybble._schemes import GroupSize
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 _GROUP_SIZES: dict[str, GroupSize] = {"32": 32, "64": 64, "128": 128, "channel": None}
@@ -20,7 +20,7 @@ def add_format_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--group-size",
         choices=_GROUP_SIZES,
-        help="inputs that share a scale (default: 128 for w4a16, channel for w8a16)",
+        help="inputs that share a scale (default: 128 with 4 bits, channel with 8)",
     )
     parser.add_argument(
         "--device", help="cpu, cuda or cuda:N (default: a GPU if nybble runs on it)"

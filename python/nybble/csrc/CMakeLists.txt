@@ -5,7 +5,9 @@ execute_process(
   OUTPUT_VARIABLE torch_folder OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY
 )
 
-add_library(nybble_ops MODULE attention_ops.cpp convert.cpp linear_ops.cpp weight_ops.cpp)
+add_library(nybble_ops MODULE
+  attention_ops.cpp convert.cpp feed_forward_ops.cpp linear_ops.cpp weight_ops.cpp
+)
 target_include_directories(nybble_ops SYSTEM PRIVATE ${torch_folder}/include)
 # The stable ABI of torch 2.10, which every later version keeps.
 target_compile_definitions(nybble_ops PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)

@@ -22,7 +22,8 @@ Tensor with_aligned_heads(const Tensor& tensor) {
     suits =
         suits && (sizes[dim] == 1 || (is_last ? strides[dim] == 1 : strides[dim] % kValues == 0));
   }
-  return suits ? tensor : torch::stable::clone(torch::stable::contiguous(tensor));
+  if (suits) return tensor;
+  return tensor.is_contiguous() ? torch::stable::clone(tensor) : torch::stable::contiguous(tensor);
 }
 
 // Each argument costs host time, so the optional tensors cross in lists. _attention.py gives their

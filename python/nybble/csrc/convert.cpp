@@ -26,6 +26,7 @@ const auto& dtype_codes() {
                                 DTypeCode{DType::kFloat16, aoti_torch_dtype_float16()},
                                 DTypeCode{DType::kFloat32, aoti_torch_dtype_float32()},
                                 DTypeCode{DType::kUInt8, aoti_torch_dtype_uint8()},
+                                DTypeCode{DType::kInt8, aoti_torch_dtype_int8()},
                                 DTypeCode{DType::kInt32, aoti_torch_dtype_int32()},
                                 DTypeCode{DType::kFloat8E4M3, aoti_torch_dtype_float8_e4m3fn()}};
   return codes;
@@ -38,7 +39,7 @@ DType dtype_of(const char* name, const Tensor& tensor) {
     if (known.code == code) return known.dtype;
   }
   fail(name, " has dtype ", torch::headeronly::toString(tensor.scalar_type()),
-       ", but nybble takes only float16, bfloat16, float32, float8_e4m3fn, int32 and uint8");
+       ", but nybble takes only float16, bfloat16, float32, float8_e4m3fn, int32, int8 and uint8");
 }
 
 Device device_of(const char* name, const Tensor& tensor) {
@@ -47,10 +48,11 @@ Device device_of(const char* name, const Tensor& tensor) {
   return Device::cpu();
 }
 
-MutableTensorView shapeless_view(const char* name, const Tensor& tensor) {
-  return {.data = tensor.data_ptr(),
-          .dtype = dtype_of(name, tensor),
-          .device = device_of(name, tensor)};
+template <class Shape>
+std::string describe(const Shape& shape) {
+  std::string text;
+  for (const int64_t size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + text + "]";
 }
 
 }  // namespace
@@ -61,9 +63,11 @@ WeightSpec to_spec(const SpecFields& fields) {
           static_cast<int>(fields.at(2)),
           static_cast<int>(fields.at(3)),
           fields.at(4) != 0,
-          fields.at(5) != 0 ? DType::kBFloat16 : DType::kFloat16,
+          static_cast<DType>(fields.at(5)),
           fields.at(6) != 0,
-          fields.at(7)};
+          fields.at(7),
+          static_cast<Inputs>(fields.at(8)),
+          fields.at(9) != 0};
 }
 
 Weight to_weight(const Tensor& packed, const SpecFields& fields) {
@@ -73,6 +77,12 @@ Weight to_weight(const Tensor& packed, const SpecFields& fields) {
          packed_bytes(weight.spec), " contiguous bytes");
   }
   return weight;
+}
+
+MutableTensorView shapeless_view(const char* name, const Tensor& tensor) {
+  return {.data = tensor.data_ptr(),
+          .dtype = dtype_of(name, tensor),
+          .device = device_of(name, tensor)};
 }
 
 MutableTensorView to_view(const char* name, const Tensor& tensor) {
@@ -113,6 +123,35 @@ Tensor aligned(const Tensor& tensor) {
   const bool is_aligned =
       reinterpret_cast<uintptr_t>(tensor.data_ptr()) % tensor.element_size() == 0;
   return is_aligned ? tensor : torch::stable::clone(tensor);
+}
+
+Input Input::of(const char* name, const Tensor& tensor) {
+  Tensor owner = aligned(tensor);
+  if (const auto view = to_rows(name, owner)) return {std::move(owner), *view};
+  return of(name, torch::stable::contiguous(owner));
+}
+
+std::vector<int64_t> shape_like(const char* name, const Tensor& x, int64_t cols) {
+  const auto sizes = x.sizes();
+  if (sizes.empty()) fail(name, " has 0 dimensions, but must have at least 1");
+  std::vector<int64_t> shape(sizes.begin(), sizes.end());
+  shape.back() = cols;
+  return shape;
+}
+
+void check_shape(const char* name, const Tensor& tensor, const std::vector<int64_t>& shape) {
+  const auto given = tensor.sizes();
+  if (!std::equal(given.begin(), given.end(), shape.begin(), shape.end())) {
+    fail(name, " has shape ", describe(given), ", but must have ", describe(shape));
+  }
+}
+
+MutableTensorView result_rows(const char* name, const Tensor& tensor) {
+  const auto rows = to_rows(name, tensor);
+  if (!rows)
+    fail(name, " has strides ", describe(tensor.strides()),
+         ", but its rows must be contiguous and evenly spaced");
+  return *rows;
 }
 
 Tensor allocate(const std::vector<int64_t>& shape, DType dtype, Device device) {

@@ -14,8 +14,8 @@ namespace nybble::ops {
 
 using torch::stable::Tensor;
 
-/// A WeightSpec as the ops take it: n, k, bits, group size, has zero points, is bfloat16,
-/// paired, sorted k.
+/// A WeightSpec as the ops take it: n, k, bits, group size, has zero points, dtype,
+/// paired, sorted k, inputs, sparse.
 using SpecFields = std::vector<int64_t>;
 
 template <class... Parts>
@@ -32,11 +32,35 @@ Weight to_weight(const Tensor& packed, const SpecFields& fields);
 MutableTensorView to_view(const char* name, const Tensor& tensor);
 std::optional<MutableTensorView> to_view(const char* name, const std::optional<Tensor>& tensor);
 
+/// With the data, the dtype and the device alone.
+MutableTensorView shapeless_view(const char* name, const Tensor& tensor);
+
 /// Sees `[..., cols]` as a matrix, if its rows are contiguous and evenly spaced.
 std::optional<MutableTensorView> to_rows(const char* name, const Tensor& tensor);
 
 /// The tensor, or a copy if its elements are not aligned, as those mapped from a file may be.
 Tensor aligned(const Tensor& tensor);
+
+/// An operand as a matrix with contiguous rows, copied if need be.
+struct Input {
+  Tensor owner;
+  TensorView view;
+
+  static Input of(const char* name, const Tensor& tensor);
+
+  /// Of a tensor with one dimension.
+  TensorView vector() const {
+    return TensorView::vector(view.data, view.dtype, view.device, view.shape[1]);
+  }
+};
+
+/// As `to_rows`, for a tensor that cannot be copied.
+MutableTensorView result_rows(const char* name, const Tensor& tensor);
+
+/// `[..., cols]` for an x of `[..., k]`.
+std::vector<int64_t> shape_like(const char* name, const Tensor& x, int64_t cols);
+
+void check_shape(const char* name, const Tensor& tensor, const std::vector<int64_t>& shape);
 
 /// An uninitialised contiguous tensor on a device.
 Tensor allocate(const std::vector<int64_t>& shape, DType dtype, Device device);

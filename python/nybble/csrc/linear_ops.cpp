@@ -1,4 +1,4 @@
-// torch.ops.nybble.linear, its form with an output tensor, and its plans.
+// torch.ops.nybble.linear, its other forms, its plans, and the quantizing of its input.
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
@@ -11,8 +11,9 @@ namespace {
 // The options that are small integers: activation, gate, residual_op, final_relu, plan, max_sms.
 using Choices = std::vector<int64_t>;
 
-LinearOptions to_options(const Choices& choices, std::optional<double> clamp) {
-  LinearOptions options;
+LinearOptions to_options(const Choices& choices, std::optional<double> clamp,
+                         const std::optional<Scale>& x_scale) {
+  LinearOptions options{.x_scale = x_scale};
   if (clamp) options.clamp = static_cast<float>(*clamp);
   const auto at = [&](int index) {
     return static_cast<int>(std::clamp<int64_t>(choices.at(index), INT_MIN, INT_MAX));
@@ -25,39 +26,22 @@ LinearOptions to_options(const Choices& choices, std::optional<double> clamp) {
   return options;
 }
 
-template <class Shape>
-std::string describe(const Shape& shape) {
-  std::string text;
-  for (const int64_t size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
-  return "[" + text + "]";
-}
-
-// `[..., cols]` for an x of `[..., k]`.
-std::vector<int64_t> shape_like(const Tensor& x, int64_t cols) {
-  const auto sizes = x.sizes();
-  if (sizes.empty()) fail("linear: x has 0 dimensions, but must have at least 1");
-  std::vector<int64_t> shape(sizes.begin(), sizes.end());
-  shape.back() = cols;
-  return shape;
-}
-
-void check_shape(const char* name, const Tensor& tensor, const std::vector<int64_t>& shape) {
-  const auto given = tensor.sizes();
-  if (!std::equal(given.begin(), given.end(), shape.begin(), shape.end())) {
-    fail(name, " has shape ", describe(given), ", but must have ", describe(shape));
+// One scale for all of x, or one for each of its rows.
+struct GivenScale {
+  GivenScale(const char* name, const Tensor& x, const std::optional<Tensor>& tensor,
+             std::optional<double> number) {
+    if (number) scale = Scale{static_cast<float>(*number)};
+    if (!tensor) return;
+    std::vector<int64_t> shape = shape_like("x", x, 1);
+    if (tensor->dim() < x.dim()) shape.pop_back();
+    if (tensor->numel() != 1) check_shape(name, *tensor, shape);
+    owner = tensor->is_contiguous() ? aligned(*tensor) : torch::stable::contiguous(*tensor);
+    const TensorView view = shapeless_view(name, *owner);
+    scale = Scale{.tensor = TensorView::vector(view.data, view.dtype, view.device, owner->numel())};
   }
-}
 
-// An operand as a matrix with contiguous rows, copied if need be.
-struct Input {
-  Tensor owner;
-  TensorView view;
-
-  static Input of(const char* name, const Tensor& tensor) {
-    Tensor owner = aligned(tensor);
-    if (const auto view = to_rows(name, owner)) return {std::move(owner), *view};
-    return of(name, torch::stable::contiguous(owner));
-  }
+  std::optional<Tensor> owner;
+  std::optional<Scale> scale;
 };
 
 // A packed weight, or with no spec an unquantized one.
@@ -84,25 +68,19 @@ Tensor run(const Tensor& x, const GivenWeight& given, const std::optional<Tensor
   const LinearWeight& weight = given.operand;
   const Device device = given.like.device;
   const int64_t n = given.like.shape[0];
-  const auto shape = shape_like(x, options.gate == Gate::kNone ? n : n / 2);
+  const auto shape = shape_like("linear: x", x, options.gate == Gate::kNone ? n : n / 2);
   if (given_out != nullptr) check_shape("linear: out", *given_out, shape);
   Tensor out = given_out != nullptr ? *given_out : allocate(shape, given.like.dtype, device);
-  const auto out_rows = to_rows("linear: out", out);
-  if (!out_rows) {
-    fail("linear: out has strides ", describe(out.strides()),
-         ", but its rows must be contiguous and evenly spaced");
-  }
+  const MutableTensorView out_rows = result_rows("linear: out", out);
 
   const Input input = Input::of("linear: x", x);
   std::optional<Input> bias_input;
   if (bias) {
     const bool is_row = bias->dim() < 2;
     if (!is_row || bias->dim() == 0)
-      check_shape("linear: bias", *bias, is_row ? std::vector{n} : shape_like(x, n));
+      check_shape("linear: bias", *bias, is_row ? std::vector{n} : shape_like("linear: x", x, n));
     bias_input = Input::of("linear: bias", *bias);
-    const TensorView& view = bias_input->view;
-    options.bias =
-        is_row ? TensorView::vector(view.data, view.dtype, view.device, view.shape[1]) : view;
+    options.bias = is_row ? bias_input->vector() : bias_input->view;
   }
   std::optional<Input> residual_input;
   if (residual) {
@@ -115,7 +93,7 @@ Tensor run(const Tensor& x, const GivenWeight& given, const std::optional<Tensor
     workspace = allocate({bytes}, DType::kUInt8, device);
     options.workspace = to_view("linear: workspace", workspace);
   }
-  linear(input.view, weight, *out_rows, options, current_stream(device));
+  linear(input.view, weight, out_rows, options, current_stream(device));
   return out;
 }
 
@@ -126,14 +104,46 @@ Tensor linear_op(const Tensor& x, const Tensor& w, const SpecFields& spec,
 
 Tensor fused_linear_op(const Tensor& x, const Tensor& w, const SpecFields& spec,
                        const std::optional<Tensor>& bias, const std::optional<Tensor>& residual,
-                       const Choices& choices, std::optional<double> clamp) {
-  return run(x, {w, spec}, bias, residual, to_options(choices, clamp), nullptr);
+                       const Choices& choices, std::optional<double> clamp,
+                       const std::optional<Tensor>& x_scale, std::optional<double> x_factor) {
+  const GivenScale given("linear: x_scale", x, x_scale, x_factor);
+  return run(x, {w, spec}, bias, residual, to_options(choices, clamp, given.scale), nullptr);
 }
 
 void linear_into_op(const Tensor& x, const Tensor& w, const SpecFields& spec,
                     const std::optional<Tensor>& bias, const std::optional<Tensor>& residual,
-                    const Choices& choices, std::optional<double> clamp, const Tensor& out) {
-  run(x, {w, spec}, bias, residual, to_options(choices, clamp), &out);
+                    const Choices& choices, std::optional<double> clamp,
+                    const std::optional<Tensor>& x_scale, std::optional<double> x_factor,
+                    std::optional<double> out_scale, const Tensor& out) {
+  const GivenScale given("linear: x_scale", x, x_scale, x_factor);
+  LinearOptions options = to_options(choices, clamp, given.scale);
+  if (out_scale) options.out_scale = static_cast<float>(*out_scale);
+  run(x, {w, spec}, bias, residual, options, &out);
+}
+
+DType narrow_dtype(bool is_fp8) { return is_fp8 ? DType::kFloat8E4M3 : DType::kInt8; }
+
+std::tuple<Tensor, Tensor> quantize_rows_op(const Tensor& x, bool is_fp8) {
+  const Input input = Input::of("quantize_activations: x", x);
+  const Device device = input.view.device;
+  const Tensor out =
+      allocate(shape_like("x", x, input.view.shape[1]), narrow_dtype(is_fp8), device);
+  const Tensor scales = allocate(shape_like("x", x, 1), DType::kFloat32, device);
+  quantize_activations(
+      input.view, result_rows("out", out),
+      MutableTensorView::vector(scales.data_ptr(), DType::kFloat32, device, scales.numel()),
+      current_stream(device));
+  return {out, scales};
+}
+
+Tensor quantize_with_scale_op(const Tensor& x, bool is_fp8, const Tensor& scale) {
+  const Input input = Input::of("quantize_activations: x", x);
+  const Device device = input.view.device;
+  const GivenScale given("quantize_activations: scale", x, scale, std::nullopt);
+  Tensor out = allocate(shape_like("x", x, input.view.shape[1]), narrow_dtype(is_fp8), device);
+  quantize_activations(input.view, result_rows("out", out), given.scale.value_or(Scale{}),
+                       current_stream(device));
+  return out;
 }
 
 // One plan a line.
@@ -152,10 +162,13 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nybble, library) {
   library.def("linear(Tensor x, Tensor w, int[] spec, Tensor? bias) -> Tensor");
   library.def(
       "fused_linear(Tensor x, Tensor w, int[] spec, Tensor? bias, Tensor? residual, int[] "
-      "choices, float? clamp) -> Tensor");
+      "choices, float? clamp, Tensor? x_scale, float? x_factor) -> Tensor");
   library.def(
       "linear_into(Tensor x, Tensor w, int[] spec, Tensor? bias, Tensor? residual, int[] "
-      "choices, float? clamp, Tensor(a!) out) -> ()");
+      "choices, float? clamp, Tensor? x_scale, float? x_factor, float? out_scale, Tensor(a!) out) "
+      "-> ()");
+  library.def("quantize_rows(Tensor x, bool is_fp8) -> (Tensor, Tensor)");
+  library.def("quantize_with_scale(Tensor x, bool is_fp8, Tensor scale) -> Tensor");
   library.def("linear_plans(int m, Tensor w, int[] spec, int max_sms) -> str");
 }
 
@@ -163,6 +176,8 @@ STABLE_TORCH_LIBRARY_IMPL(nybble, CompositeExplicitAutograd, library) {
   library.impl("linear", TORCH_BOX(&linear_op));
   library.impl("fused_linear", TORCH_BOX(&fused_linear_op));
   library.impl("linear_into", TORCH_BOX(&linear_into_op));
+  library.impl("quantize_rows", TORCH_BOX(&quantize_rows_op));
+  library.impl("quantize_with_scale", TORCH_BOX(&quantize_with_scale_op));
   library.impl("linear_plans", TORCH_BOX(&linear_plans_op));
 }
 

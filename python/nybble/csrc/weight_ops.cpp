@@ -43,10 +43,12 @@ void pack_op(const Tensor& codes, const Tensor& scales, const std::optional<Tens
        storage, current_stream(storage.device));
 }
 
-void quantize_op(const Tensor& values, const SpecFields& spec, const Tensor& packed) {
+void quantize_op(const Tensor& values, const SpecFields& spec, bool per_tensor,
+                 const Tensor& packed) {
   const Tensor source = aligned(values);
   const TensorView weight = to_view("weight", source);
-  quantize(to_spec(spec), weight, to_view("packed", packed), current_stream(weight.device));
+  (per_tensor ? quantize_per_tensor : quantize)(to_spec(spec), weight, to_view("packed", packed),
+                                                current_stream(weight.device));
 }
 
 void unpack_op(const Tensor& packed, const SpecFields& spec, const Tensor& codes,
@@ -74,7 +76,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nybble, library) {
   library.def(
       "pack(Tensor codes, Tensor scales, Tensor? zeros, int[] g_idx, int[] spec, Tensor(a!) "
       "packed) -> ()");
-  library.def("quantize(Tensor weight, int[] spec, Tensor(a!) packed) -> ()");
+  library.def("quantize(Tensor weight, int[] spec, bool per_tensor, Tensor(a!) packed) -> ()");
   library.def(
       "unpack(Tensor packed, int[] spec, Tensor(a!) codes, Tensor(b!) scales, Tensor(c!) zeros) -> "
       "()");

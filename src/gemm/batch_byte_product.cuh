@@ -1,0 +1,197 @@
+// A warp's products in the batch kernel, with 8-bit activations.
+#pragma once
+
+#include "gemm/batch_block.cuh"
+#include "gemm/pair_scales.cuh"
+#include "ptx/wgmma.cuh"
+
+namespace nybble::gemm {
+
+/// A warpgroup's A operands in a slot, for a weight in cores.
+template <class Shape>
+class CoreOperands {
+  static constexpr int kHalfBytes = block_code_bytes(Shape::kBits) / 2;
+  static constexpr int kStride = Shape::kWarpTiles * kHalfBytes;
+
+ public:
+  __device__ CoreOperands(int warp, unsigned lane)
+      : first_(Shape::kCodesOffset + warp / 4 * 8 * kStride),
+        places_(first_ + (warp % 4 * 2 + lane % 2) * kStride +
+                core_offset(Shape::kBits, lane / 4 * 2, kSparseKept + lane / 2 % 2 * 4)) {}
+
+  /// For `Shape::Sums[part]`, and the stored bytes `32 * step` and on.
+  __device__ uint64_t at(RingSlot slot, int part, int step) const {
+    return ptx::cores(slot.data + first_, kStride) +
+           (part * kHalfBytes + 2 * step * kCoreBytes) / 16;
+  }
+
+  __device__ uint32_t places(RingSlot slot, int part, int step) const {
+    return ptx::shared_at<uint32_t>(slot.data + places_ + part * kHalfBytes + 8 * step);
+  }
+
+ private:
+  int first_;
+  int places_;
+};
+
+/// Puts one warpgroup's epilogue under the other's products. The second leaves the tensor cores to
+/// the first for a task's last chunks, and so has them to itself afterwards.
+class Stagger {
+ public:
+  /// In a task that the ring holds whole, the first warpgroup could get two tasks ahead.
+  template <class Shape>
+  __device__ Stagger(const BatchBlock<Shape>& block, int warp, int chunks) {
+    const int lead = chunks > block.plan.ring.slots ? block.plan.lead : 0;
+    leads_ = lead > 0 && warp < 4;
+    waits_at_ = warp < 4 ? chunks : chunks - lead;
+  }
+
+  __device__ void before(int chunk) const { ptx::named_barrier(1, 256, chunk == waits_at_); }
+  __device__ void after_last() const { ptx::pass_named_barrier(1, 256, leads_); }
+
+ private:
+  bool leads_;
+  int waits_at_;
+};
+
+/// For int8 weights, whose sums stay in the tensor cores' registers.
+template <class Shape>
+__device__ __forceinline__ void multiply_integers(const BatchBlock<Shape>& block, int warp,
+                                                  typename Shape::Sums& sums, RingCursor& ring,
+                                                  int chunks) {
+  constexpr int kParts = Shape::kWarpTiles;
+  const CoreOperands<Shape> a(warp, block.lane);
+  const Stagger stagger(block, warp, chunks);
+  uint32_t places[2][kParts];
+  RingSlot previous;
+#pragma unroll
+  for (auto& part_sums : sums) ptx::wgmma_hold(part_sums);
+#pragma unroll 1
+  for (int chunk = 0; chunk < chunks; ++chunk) {
+    stagger.before(chunk);
+    const RingSlot slot = ring.take_full();
+    const uint64_t x = ptx::swizzled_rows(slot.data);
+#pragma unroll
+    for (int step = 0; step < (Shape::kScheme == Scheme::kSparse ? 2 : 1); ++step) {
+      if constexpr (Shape::kScheme == Scheme::kSparse) {
+#pragma unroll
+        for (int part = 0; part < kParts; ++part) places[step][part] = a.places(slot, part, step);
+        ptx::wgmma_hold(places[step]);
+        ptx::wgmma_fence();
+#pragma unroll
+        for (int part = 0; part < kParts; ++part)
+          ptx::wgmma_sparse(sums[part], a.at(slot, part, step), x + 4 * step, places[step][part]);
+      } else {
+        ptx::wgmma_fence();
+#pragma unroll
+        for (int i = 0; i < kChunkSpans * kParts; ++i)
+          ptx::wgmma<Int8>(sums[i % kParts], a.at(slot, i % kParts, i / kParts),
+                           x + 2 * (i / kParts));
+      }
+      ptx::wgmma_commit();
+      ptx::wgmma_wait<1>();
+      if (step == 0) block.release(previous, chunk > 0);
+    }
+    previous = slot;
+  }
+  stagger.after_last();
+  ptx::wgmma_wait<0>();
+  block.release(previous);
+#pragma unroll
+  for (auto& part_sums : sums) ptx::wgmma_hold(part_sums);
+}
+
+/// Multiplies `kSpans` spans from `first` on, into fresh sums, and waits for them.
+template <class T, int kSpans, class Sum, int kCount, class OperandFor>
+__device__ __forceinline__ void multiply_spans(Sum (&fresh)[kCount], const OperandFor& a,
+                                               uint64_t x, int first) {
+  ptx::wgmma_fence();
+  ptx::wgmma<T, 0>(fresh, a(first), x + 2 * first);
+#pragma unroll
+  for (int i = 1; i < kSpans; ++i) ptx::wgmma<T>(fresh, a(first + i), x + 2 * (first + i));
+  ptx::wgmma_commit();
+  ptx::wgmma_wait<0>();
+  ptx::wgmma_hold(fresh);
+}
+
+/// For e4m3. Its tensor cores keep about 14 bits, so each chunk's sums move on into real fp32.
+template <class Shape>
+__device__ __forceinline__ void multiply_e4m3(const BatchBlock<Shape>& block, int warp,
+                                              typename Shape::Sums& sums, RingCursor& ring,
+                                              int chunks) {
+  const CoreOperands<Shape> a(warp, block.lane);
+  float fresh[Shape::kTokens / 2];
+#pragma unroll 1
+  for (int chunk = 0; chunk < chunks; ++chunk) {
+    const RingSlot slot = ring.take_full();
+#pragma unroll
+    for (int part = 0; part < Shape::kWarpTiles; ++part) {
+      multiply_spans<E4M3, kChunkSpans>(
+          fresh, [&](int span) { return a.at(slot, part, span); }, ptx::swizzled_rows(slot.data),
+          0);
+      if (part == Shape::kWarpTiles - 1) block.release(slot);
+#pragma unroll
+      for (int i = 0; i < Shape::kTokens / 2; ++i) sums[part][i] += fresh[i];
+    }
+  }
+}
+
+/// For w4a8. Each group's integer sums are scaled into fp32, for up to 128 tokens at a time.
+template <class Shape>
+__device__ __forceinline__ void multiply_nibbles(const BatchBlock<Shape>& block, int warp,
+                                                 typename Shape::Sums& sums, RingCursor& ring,
+                                                 int chunks) {
+  using Scales = PairScales<Shape::kSmallGroups>;
+  constexpr int kWarpTiles = Shape::kWarpTiles;
+  constexpr int kTokens = Shape::kTokens > 128 ? Shape::kTokens / 2 : Shape::kTokens;
+  constexpr int kCodeBytes = block_code_bytes(4);
+  const Scales scales(block.problem.weight);
+  const int param_bytes = ptx::warp_uniform(block.problem.weight.layout.param_bytes());
+  const int first_codes =
+      ptx::pinned(Shape::kCodesOffset + warp * kWarpTiles * kCodeBytes + 16 * ptx::fresh_lane());
+  int fresh[kTokens / 2];
+#pragma unroll 1
+  for (int chunk = 0; chunk < chunks; ++chunk) {
+    const RingSlot slot = ring.take_full();
+#pragma unroll
+    for (int tile = 0; tile < kWarpTiles; ++tile) {
+      const ptx::SharedAddress params =
+          slot.data + Shape::kParamsOffset + (warp * kWarpTiles + tile) * param_bytes;
+      LaneCodes<4> codes;
+      codes.load(slot.data + first_codes + tile * kCodeBytes);
+      uint32_t a[kChunkSpans][4];
+      scales.decode(a, codes, params);
+#pragma unroll
+      for (auto& operand : a) ptx::wgmma_hold(operand);
+#pragma unroll
+      for (int span = 0; span < kChunkSpans; span += Scales::kSpans) {
+        const float2 pair = scales.read(params, span);
+#pragma unroll
+        for (int token = 0; token < Shape::kTokens; token += kTokens) {
+          multiply_spans<Int8, Scales::kSpans>(
+              fresh, [&](int i) -> auto& { return a[i]; },
+              ptx::swizzled_rows(slot.data) + token * kSlabRowBytes / 16, span);
+          if (tile == kWarpTiles - 1 && span + Scales::kSpans == kChunkSpans &&
+              token + kTokens == Shape::kTokens)
+            block.release(slot);
+          Scales::add(&sums[tile][token / 2], fresh, pair);
+        }
+      }
+    }
+  }
+}
+
+template <class Shape>
+__device__ __forceinline__ void multiply_bytes(const BatchBlock<Shape>& block, int warp,
+                                               typename Shape::Sums& sums, RingCursor& ring,
+                                               int chunks) {
+  if constexpr (sums_integers(Shape::kScheme)) {
+    multiply_integers(block, warp, sums, ring, chunks);
+  } else if constexpr (Shape::kScheme == Scheme::kFp8) {
+    multiply_e4m3(block, warp, sums, ring, chunks);
+  } else {
+    multiply_nibbles(block, warp, sums, ring, chunks);
+  }
+}
+
+}  // namespace nybble::gemm
