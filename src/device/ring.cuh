@@ -115,9 +115,10 @@ class SmallRingCursor {
     return take();
   }
 
+  __device__ RingSlot take() { return ring_slot(shared_, ring_, turn_++ % kSlots); }
+
  private:
   __device__ RingSlot next() const { return ring_slot(shared_, ring_, turn_ % kSlots); }
-  __device__ RingSlot take() { return ring_slot(shared_, ring_, turn_++ % kSlots); }
 
   ptx::SharedAddress shared_;
   const RingLayout& ring_;

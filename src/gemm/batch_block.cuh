@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/ring.cuh"
+#include "device/turns.cuh"
 #include "gemm/batch_plan.h"
 #include "gemm/params.h"
 #include "ptx/pair.cuh"
@@ -28,20 +29,16 @@ struct BatchShape {
   static constexpr int kTokens = kPatchSizes[kSize].tokens;
   static constexpr int kWarps = kPatchSizes[kSize].warps;
   static constexpr int kWarpTiles = kPatchSizes[kSize].warp_tiles;
-  static constexpr int kSmBlocks = kPatchSizes[kSize].sm_blocks;
   static constexpr bool kMayPair = kPatchSizes[kSize].may_pair(kScheme);
   static constexpr int kTiles = kWarps * kWarpTiles;
-  static constexpr int kThreads = 32 * (kWarps + 4);
+  static constexpr int kCrews = kPatchSizes[kSize].crews;
+  static constexpr int kAllWarps = kCrews * kWarps;  ///< That multiply.
+  static constexpr int kThreads = 32 * (kAllWarps + 4);
   static constexpr int kBoxTiles = BatchPlan::kBoxTiles;
 
   // A thread's registers: all that the block has, but for the producers'.
-  static constexpr int kProducerRegisters = !kTakesBytes || kWarps == 4 ? 56
-                                            : kSmBlocks == 2            ? 48
-                                            : kTiles * kTokens >= 2048  ? 40
-                                                                        : 56;
-  static constexpr int kRegisters =
-      (smaller(65536 / kSmBlocks / kThreads / 8 * 8, 248) * kThreads - 128 * kProducerRegisters) /
-      (32 * kWarps) / 8 * 8;
+  static constexpr int kProducerRegisters = kTakesBytes && kWarpTiles * kTokens >= 256 ? 40 : 56;
+  static constexpr int kRegisters = (65536 / kThreads / 8 * 8 * kThreads - 128 * kProducerRegisters) / (32 * kAllWarps) / 8 * 8;
 
   // Within a slot's data.
   static constexpr int kSlabs = kTakesBytes ? 1 : kChunkSlabs;

@@ -34,41 +34,20 @@ class CoreOperands {
   int places_;
 };
 
-/// Puts one warpgroup's epilogue under the other's products. The second leaves the tensor cores to
-/// the first for a task's last chunks, and so has them to itself afterwards.
-class Stagger {
- public:
-  /// In a task that the ring holds whole, the first warpgroup could get two tasks ahead.
-  template <class Shape>
-  __device__ Stagger(const BatchBlock<Shape>& block, int warp, int chunks) {
-    const int lead = chunks > block.plan.ring.slots ? block.plan.lead : 0;
-    leads_ = lead > 0 && warp < 4;
-    waits_at_ = warp < 4 ? chunks : chunks - lead;
-  }
-
-  __device__ void before(int chunk) const { ptx::named_barrier(1, 256, chunk == waits_at_); }
-  __device__ void after_last() const { ptx::pass_named_barrier(1, 256, leads_); }
-
- private:
-  bool leads_;
-  int waits_at_;
-};
-
 /// For int8 weights, whose sums stay in the tensor cores' registers.
 template <class Shape>
 __device__ __forceinline__ void multiply_integers(const BatchBlock<Shape>& block, int warp,
                                                   typename Shape::Sums& sums, RingCursor& ring,
-                                                  int chunks) {
+                                                  int chunks, const Turns<Shape::kCrews>& turns) {
   constexpr int kParts = Shape::kWarpTiles;
   const CoreOperands<Shape> a(warp, block.lane);
-  const Stagger stagger(block, warp, chunks);
   uint32_t places[2][kParts];
   RingSlot previous;
+  turns.wait();
 #pragma unroll
   for (auto& part_sums : sums) ptx::wgmma_hold(part_sums);
 #pragma unroll 1
   for (int chunk = 0; chunk < chunks; ++chunk) {
-    stagger.before(chunk);
     const RingSlot slot = ring.take_full();
     const uint64_t x = ptx::swizzled_rows(slot.data);
 #pragma unroll
@@ -94,7 +73,7 @@ __device__ __forceinline__ void multiply_integers(const BatchBlock<Shape>& block
     }
     previous = slot;
   }
-  stagger.after_last();
+  turns.pass();
   ptx::wgmma_wait<0>();
   block.release(previous);
 #pragma unroll
@@ -127,8 +106,7 @@ __device__ __forceinline__ void multiply_e4m3(const BatchBlock<Shape>& block, in
 #pragma unroll
     for (int part = 0; part < Shape::kWarpTiles; ++part) {
       multiply_spans<E4M3, kChunkSpans>(
-          fresh, [&](int span) { return a.at(slot, part, span); }, ptx::swizzled_rows(slot.data),
-          0);
+          fresh, [&](int span) { return a.at(slot, part, span); }, ptx::swizzled_rows(slot.data), 0);
       if (part == Shape::kWarpTiles - 1) block.release(slot);
 #pragma unroll
       for (int i = 0; i < Shape::kTokens / 2; ++i) sums[part][i] += fresh[i];
@@ -184,9 +162,9 @@ __device__ __forceinline__ void multiply_nibbles(const BatchBlock<Shape>& block,
 template <class Shape>
 __device__ __forceinline__ void multiply_bytes(const BatchBlock<Shape>& block, int warp,
                                                typename Shape::Sums& sums, RingCursor& ring,
-                                               int chunks) {
+                                               int chunks, const Turns<Shape::kCrews>& turns) {
   if constexpr (sums_integers(Shape::kScheme)) {
-    multiply_integers(block, warp, sums, ring, chunks);
+    multiply_integers(block, warp, sums, ring, chunks, turns);
   } else if constexpr (Shape::kScheme == Scheme::kFp8) {
     multiply_e4m3(block, warp, sums, ring, chunks);
   } else {

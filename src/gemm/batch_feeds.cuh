@@ -67,7 +67,6 @@ __device__ __forceinline__ void feed_x(const BatchBlock<Shape>& block) {
     for (int chunk = 0; chunk < task.chunks.count; ++chunk) {
       const RingSlot slot = ring.take_released();
       ptx::wait_for_previous_kernel();
-      if (Shape::kSmBlocks == 2 && block.params.follows_gather) ptx::start_next_kernel();
       const int slab = (task.chunks.first + chunk) * Shape::kSlabs;
       const int side = block.side_for(Sharing::kX);
       side < 0 ? copy_x<Shape::kSlabs>(block.params, slot, slab, task.tokens)

@@ -17,16 +17,26 @@
 namespace nybble::gemm {
 
 template <class Shape>
-__device__ __forceinline__ void consume(const BatchBlock<Shape>& block, int warp) {
+__device__ __forceinline__ void consume(const BatchBlock<Shape>& block, int block_warp) {
+  const int warp = block_warp % Shape::kWarps;
+  const Turns<Shape::kCrews> turns(block_warp / Shape::kWarps);
+  bool is_mine = block_warp >= Shape::kWarps;
   const BatchPlan& plan = block.plan;
   RingCursor ring(block.shared, plan.ring);
   ScalesCursor scales(block.shared, plan.scales);
   Handover<Shape> handover(block, warp);
   block.for_each_task([&](const Task& task) {
+    is_mine = !is_mine;
+    if (Shape::kCrews > 1 && !is_mine) {
+      scales.take();
+#pragma unroll 1
+      for (int chunk = 0; chunk < task.chunks.count; ++chunk) ring.take();
+      return;
+    }
     if (task.gives < 0) BatchStore<Shape>(block, task, warp).prepare();
     typename Shape::Sums sums = {};
     if constexpr (Shape::kTakesBytes) {
-      multiply_bytes(block, warp, sums, ring, task.chunks.count);
+      multiply_bytes(block, warp, sums, ring, task.chunks.count, turns);
     } else {
       multiply(block, warp, sums, ring, task.chunks.count);
     }
@@ -43,23 +53,22 @@ __device__ __forceinline__ void consume(const BatchBlock<Shape>& block, int warp
 }
 
 template <class Shape>
-__global__ void __launch_bounds__(Shape::kThreads, Shape::kSmBlocks)
+__global__ void __launch_bounds__(Shape::kThreads, 1)
     batch_kernel(const __grid_constant__ Params<BatchPlan> params) {
-  constexpr int kWarps = Shape::kWarps;
+  constexpr int kWarps = Shape::kAllWarps;
   extern __shared__ __align__(1024) char batch_memory[];
-  // As in the decode kernel.
-  if (Shape::kSmBlocks == 1 || !params.follows_gather) ptx::start_next_kernel();
+  ptx::start_next_kernel();
   const BatchPlan& plan = params.plan;
   const int warp = ptx::warp_uniform(threadIdx.x / 32);
   const ptx::SharedAddress shared = ptx::shared_address(batch_memory);
   const bool is_paired = Shape::kMayPair && plan.choice.sharing != Sharing::kNone;
   if (warp < kWarps) {
-    init_ring(shared, plan.ring, 1 + x_arrivals(params), is_paired ? 2 * kWarps : kWarps, warp,
+    init_ring(shared, plan.ring, 1 + x_arrivals(params), (is_paired ? 2 : 1) * Shape::kWarps, warp,
               kWarps);
   } else {
     init_ring(shared, plan.handover, kWarps, 1, warp - kWarps, 4);
     init_ring(shared, plan.inboxes, 1, 1, warp - kWarps, 4);
-    if constexpr (Shape::kTakesBytes) init_ring(shared, plan.scales, 1, kWarps, warp - kWarps, 4);
+    if constexpr (Shape::kTakesBytes) init_ring(shared, plan.scales, 1, Shape::kWarps, warp - kWarps, 4);
   }
   __syncthreads();
   if (is_paired) {

@@ -113,6 +113,7 @@ std::optional<BatchPlan> make_batch_plan(BatchChoice choice, const Layout& layou
   plan.choice = choice;
   plan.patch_rows = ceil_div(layout.tiles, patch.tiles());
   plan.token_ranges = static_cast<int>(ceil_div(m, patch.tokens));
+  if (patch.crews > 1 && (split_k > 1 || helpers > 0)) return std::nullopt;
   if (sharing != Sharing::kNone) {
     int& halved = sharing == Sharing::kX ? plan.patch_rows : plan.token_ranges;
     if (!patch.may_pair(layout.scheme) || halved % 2 != 0 || gpu.clusters[2] == 0)
@@ -120,7 +121,7 @@ std::optional<BatchPlan> make_batch_plan(BatchChoice choice, const Layout& layou
     halved /= 2;
   }
   const int64_t patches = int64_t{plan.patch_rows} * plan.token_ranges;
-  const int wave = patch.sm_blocks == 2 ? gpu.sms / split_k : gpu.clusters[choice.cluster()];
+  const int wave = gpu.clusters[choice.cluster()];
   if (split_k > 1 && (patches > wave || split_k > layout.chunks)) return std::nullopt;
   plan.clusters = static_cast<int>(std::min<int64_t>(patches, wave));
   plan.whole_patches = patches;
@@ -141,9 +142,7 @@ std::optional<BatchPlan> make_batch_plan(BatchChoice choice, const Layout& layou
   }
   lay_out_shared_memory(
       plan, layout,
-      patch.sm_blocks == 2 ? gpu.half_sm_bytes() : gpu.shared_bytes_per_sm - kReservedSharedBytes);
-  if (sums_integers(layout.scheme) && patch.warps == 8 && patch.tokens >= 128 && split_k == 1)
-    plan.lead = std::min(knob("LEAD", 2), plan.ring.slots - 1);
+      gpu.shared_bytes_per_sm - kReservedSharedBytes);
   plan.cost = estimate_cost(plan, layout, times, gpu);
   return plan;
 }
@@ -173,7 +172,7 @@ void BatchPlan::print(std::ostream& stream) const {
          << " tokens=" << choice.patch.tokens << " rows=" << choice.patch.tiles() * kTileRows
          << " slots=" << ring.slots << " helpers=" << last_wave.helpers
          << " tail=" << last_wave.tail;
-  if (choice.patch.sm_blocks == 2) stream << " half_sm warps=" << choice.patch.warps;
+  if (choice.patch.crews == 2) stream << " crews";
   if (choice.sharing != Sharing::kNone)
     stream << " share=" << (choice.sharing == Sharing::kX ? "x" : "weights");
 }

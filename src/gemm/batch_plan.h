@@ -18,10 +18,10 @@ struct PatchSize {
   int warps = 0;       ///< That multiply.
   int warp_tiles = 0;  ///< Each warp's, for all the tokens.
 
-  /// With 2, a block takes half an SM, so that the next kernel's can fetch weights beside it.
-  int sm_blocks = 1;
-
   unsigned schemes = 0;  ///< A bit for each Scheme that has it.
+
+  /// With 2, so many warpgroups take patches in turn, and one's epilogue runs under the other's products.
+  int crews = 1;
 
   NYBBLE_HD constexpr int tiles() const { return warps * warp_tiles; }
   NYBBLE_HD constexpr int sum_bytes() const { return tiles() * kTileRows * tokens * 4; }
@@ -30,7 +30,7 @@ struct PatchSize {
   constexpr bool suits(Scheme scheme, int bits, bool small_groups) const {
     if ((schemes >> static_cast<int>(scheme) & 1) == 0) return false;
     if (scheme != Scheme::kWeightOnly)
-      return !small_groups || (warps == 8 && warp_tiles == 1 && sm_blocks == 1 && tokens <= 128);
+      return !small_groups || (warps == 8 && warp_tiles == 1 && tokens <= 128);
     const int chunk_bytes = 2 * tokens * kSlabRowBytes + tiles() * block_code_bytes(bits);
     if (bits == 16) return tiles() == 8 && chunk_bytes <= 64 << 10;
     return small_groups ? warps == 8 && tokens <= 128 : chunk_bytes <= 72 << 10;
@@ -38,7 +38,7 @@ struct PatchSize {
 
   /// 8-bit products use up their operands faster than L2 can bring them to every SM.
   constexpr bool may_pair(Scheme scheme) const {
-    return scheme != Scheme::kWeightOnly && sm_blocks == 1 && tokens >= 128;
+    return scheme != Scheme::kWeightOnly && tokens >= 64;
   }
 
   bool operator==(const PatchSize&) const = default;
@@ -52,21 +52,16 @@ inline constexpr auto kPatchSizes = [] {
   const unsigned fp8 = bit(Scheme::kFp8);
   const unsigned w4a8 = bit(Scheme::kW4A8);
   return std::to_array<PatchSize>({
-      {32, 4, 1, 2, int8 | fp8 | w4a8},
-      {32, 8, 1, 2, int8 | fp8 | w4a8},
-      {32, 8, 1, 1, half | int8 | w4a8},
-      {64, 4, 1, 2, int8 | fp8},
-      {64, 8, 1, 2, int8},
-      {64, 4, 2, 2, int8 | fp8},
-      {64, 8, 1, 1, half | int8 | fp8 | w4a8},
-      {64, 12, 1, 1, half | w4a8},
-      {64, 8, 2, 1, half | w4a8},
-      {96, 8, 1, 1, half},
-      {128, 4, 1, 2, int8 | fp8},
-      {128, 8, 1, 1, half | int8 | fp8 | w4a8},
-      {128, 12, 1, 1, half | int8},
-      {128, 8, 2, 1, half | int8 | fp8 | w4a8},
-      {256, 8, 1, 1, half | int8 | w4a8},
+      {32, 8, 1, half | int8 | fp8 | w4a8},
+      {64, 8, 1, half | int8 | fp8 | w4a8},
+      {64, 12, 1, half | w4a8},
+      {64, 8, 2, half},
+      {96, 8, 1, half},
+      {128, 8, 1, half | int8 | fp8 | w4a8},
+      {128, 4, 2, int8, 2},
+      {128, 12, 1, half | int8 | fp8},
+      {128, 8, 2, half | int8 | fp8},
+      {256, 8, 1, half | int8},
   });
 }();
 inline constexpr int kMaxBatchTokens = kPatchSizes.back().tokens;
@@ -131,7 +126,6 @@ struct BatchPlan {
   RingLayout handover;  ///< One slot without data, which a helper fills for each of its patches.
   RingLayout inboxes;   ///< With split_k, a slot for each warp.
   int shared_bytes = 0;
-  int lead = 0;  ///< Chunks by which the first warpgroup ends a task before the second.
 
   float cost = 0;  ///< Roughly microseconds.
 

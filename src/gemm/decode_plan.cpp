@@ -117,7 +117,9 @@ std::optional<DecodePlan> make_decode_plan(DecodeChoice choice, const Layout& la
   const int chunks = plan.block_chunks[0].count;
   const Block block{tiles, chunks, int64_t{tiles} * chunks * layout.code_bytes(),
                     int64_t{plan.tokens} * chunks * chunk_slabs(layout) * kSlabRowBytes};
-  if (!lay_out_shared_memory(plan, block, layout, gpu.half_sm_bytes())) return std::nullopt;
+  // Two blocks leave room for a third, such as a gather, with next to no shared memory of its own.
+  const int budget = (gpu.shared_bytes_per_sm - 3 * kReservedSharedBytes - 256) / 2;
+  if (!lay_out_shared_memory(plan, block, layout, budget)) return std::nullopt;
   schedule_first_fill(plan, block, layout);
   plan.cost = estimate_cost(plan, block, layout, gpu);
   return plan;

@@ -36,18 +36,9 @@ __device__ __forceinline__ void named_barrier(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-/// The same, if a whole warp wants to. There is no branch.
-__device__ __forceinline__ void named_barrier(int id, int threads, bool wanted) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p bar.sync %0, %1; }" ::"r"(id),
-               "r"(threads), "r"(int{wanted})
-               : "memory");
-}
-
-/// Likewise, but the warp goes on without waiting.
-__device__ __forceinline__ void pass_named_barrier(int id, int threads, bool wanted) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p bar.arrive %0, %1; }" ::"r"(id),
-               "r"(threads), "r"(int{wanted})
-               : "memory");
+/// Counts as having reached it, and goes on.
+__device__ __forceinline__ void pass_named_barrier(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 /// A whole warp waits for an mbarrier's phase. The branch is marked uniform, which lets the

@@ -34,12 +34,6 @@ struct GpuInfo {
   /// How many clusters of each size run at once, at one block an SM. The SMs come in unequal sets,
   /// which a cluster cannot span.
   std::array<int, kMaxCluster + 1> clusters{};
-
-  /// The shared memory of a block that takes half an SM. Two leave room for a third, such as a
-  /// gather, with next to none of its own.
-  constexpr int half_sm_bytes() const {
-    return (shared_bytes_per_sm - 3 * kReservedSharedBytes - 256) / 2;
-  }
 };
 
 /// Queried once per device.
