@@ -9,11 +9,7 @@
 
 namespace nybble::gemm {
 
-NYBBLE_HD float relu(float x) { return x < 0 ? 0 : x; }
-
-NYBBLE_HD float bounded(float x, float low, float high) {
-  return x < low ? low : x > high ? high : x;
-}
+NYBBLE_HD float relu(float x) { return at_least(x, 0); }
 
 /// x times the sigmoid of `exponent / -log2(e)`.
 NYBBLE_HD float times_sigmoid(float x, float exponent) {

@@ -26,19 +26,21 @@ struct BatchShape {
   static constexpr bool kDense = kBits == 16;
   static constexpr Decoding kDecoding = kDecoding_;
   static constexpr bool kSmallGroups = kDecoding == Decoding::kSmallGroups;
-  static constexpr int kTokens = kPatchSizes[kSize].tokens;
-  static constexpr int kWarps = kPatchSizes[kSize].warps;
-  static constexpr int kWarpTiles = kPatchSizes[kSize].warp_tiles;
-  static constexpr bool kMayPair = kPatchSizes[kSize].may_pair(kScheme);
+  static constexpr PatchSize kPatch = kPatchSizes[kSize];
+  static constexpr int kTokens = kPatch.tokens;
+  static constexpr int kWarps = kPatch.warps;
+  static constexpr int kWarpTiles = kPatch.warp_tiles;
+  static constexpr bool kMayPair = kPatch.may_pair(kScheme);
   static constexpr int kTiles = kWarps * kWarpTiles;
-  static constexpr int kCrews = kPatchSizes[kSize].crews;
+  static constexpr int kCrews = kPatch.crews;
   static constexpr int kAllWarps = kCrews * kWarps;  ///< That multiply.
   static constexpr int kThreads = 32 * (kAllWarps + 4);
   static constexpr int kBoxTiles = BatchPlan::kBoxTiles;
 
   // A thread's registers: all that the block has, but for the producers'.
   static constexpr int kProducerRegisters = kTakesBytes && kWarpTiles * kTokens >= 256 ? 40 : 56;
-  static constexpr int kRegisters = (65536 / kThreads / 8 * 8 * kThreads - 128 * kProducerRegisters) / (32 * kAllWarps) / 8 * 8;
+  static constexpr int kRegisters =
+      (65536 / kThreads / 8 * 8 * kThreads - 128 * kProducerRegisters) / (32 * kAllWarps) / 8 * 8;
 
   // Within a slot's data.
   static constexpr int kSlabs = kTakesBytes ? 1 : kChunkSlabs;

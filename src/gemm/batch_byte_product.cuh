@@ -80,15 +80,18 @@ __device__ __forceinline__ void multiply_integers(const BatchBlock<Shape>& block
   for (auto& part_sums : sums) ptx::wgmma_hold(part_sums);
 }
 
-/// Multiplies `kSpans` spans from `first` on, into fresh sums, and waits for them.
-template <class T, int kSpans, class Sum, int kCount, class OperandFor>
+/// Multiplies `kSpans` spans from `first` on into fresh sums, and does other work until they are
+/// there.
+template <class T, int kSpans, class Sum, int kCount, class OperandFor, class Work>
 __device__ __forceinline__ void multiply_spans(Sum (&fresh)[kCount], const OperandFor& a,
-                                               uint64_t x, int first) {
+                                               RingSlot slot, int first, const Work& meanwhile) {
+  const uint64_t x = ptx::swizzled_rows(slot.data) + 2 * first;
   ptx::wgmma_fence();
-  ptx::wgmma<T, 0>(fresh, a(first), x + 2 * first);
+  ptx::wgmma<T, 0>(fresh, a(first), x);
 #pragma unroll
-  for (int i = 1; i < kSpans; ++i) ptx::wgmma<T>(fresh, a(first + i), x + 2 * (first + i));
+  for (int i = 1; i < kSpans; ++i) ptx::wgmma<T>(fresh, a(first + i), x + 2 * i);
   ptx::wgmma_commit();
+  meanwhile();
   ptx::wgmma_wait<0>();
   ptx::wgmma_hold(fresh);
 }
@@ -100,62 +103,73 @@ __device__ __forceinline__ void multiply_e4m3(const BatchBlock<Shape>& block, in
                                               int chunks) {
   const CoreOperands<Shape> a(warp, block.lane);
   float fresh[Shape::kTokens / 2];
+  RingSlot next = ring.take_full();
 #pragma unroll 1
   for (int chunk = 0; chunk < chunks; ++chunk) {
-    const RingSlot slot = ring.take_full();
+    const RingSlot slot = next;
 #pragma unroll
     for (int part = 0; part < Shape::kWarpTiles; ++part) {
+      const bool is_last = part == Shape::kWarpTiles - 1;
       multiply_spans<E4M3, kChunkSpans>(
-          fresh, [&](int span) { return a.at(slot, part, span); }, ptx::swizzled_rows(slot.data), 0);
-      if (part == Shape::kWarpTiles - 1) block.release(slot);
+          fresh, [&](int span) { return a.at(slot, part, span); }, slot, 0,
+          [&] {
+            if (is_last && chunk + 1 < chunks) next = ring.take_full();
+          });
+      if (is_last) block.release(slot);
 #pragma unroll
       for (int i = 0; i < Shape::kTokens / 2; ++i) sums[part][i] += fresh[i];
     }
   }
 }
 
-/// For w4a8. Each group's integer sums are scaled into fp32, for up to 128 tokens at a time.
+/// For w4a8. Each group's integer sums are scaled into fp32.
 template <class Shape>
 __device__ __forceinline__ void multiply_nibbles(const BatchBlock<Shape>& block, int warp,
                                                  typename Shape::Sums& sums, RingCursor& ring,
                                                  int chunks) {
+  static_assert(Shape::kWarpTiles == 1);
   using Scales = PairScales<Shape::kSmallGroups>;
-  constexpr int kWarpTiles = Shape::kWarpTiles;
-  constexpr int kTokens = Shape::kTokens > 128 ? Shape::kTokens / 2 : Shape::kTokens;
-  constexpr int kCodeBytes = block_code_bytes(4);
   const Scales scales(block.problem.weight);
-  const int param_bytes = ptx::warp_uniform(block.problem.weight.layout.param_bytes());
+  const int params =
+      ptx::warp_uniform(Shape::kParamsOffset + warp * block.problem.weight.layout.param_bytes());
   const int first_codes =
-      ptx::pinned(Shape::kCodesOffset + warp * kWarpTiles * kCodeBytes + 16 * ptx::fresh_lane());
-  int fresh[kTokens / 2];
-#pragma unroll 1
-  for (int chunk = 0; chunk < chunks; ++chunk) {
-    const RingSlot slot = ring.take_full();
+      ptx::pinned(Shape::kCodesOffset + warp * block_code_bytes(4) + 16 * ptx::fresh_lane());
+  RingSlot next = ring.take_full();
+  const auto decode = [&](uint32_t(&a)[kChunkSpans][4]) {
+    LaneCodes<4> codes;
+    codes.load(next.data + first_codes);
+    scales.decode(a, codes, next.data + params);
 #pragma unroll
-    for (int tile = 0; tile < kWarpTiles; ++tile) {
-      const ptx::SharedAddress params =
-          slot.data + Shape::kParamsOffset + (warp * kWarpTiles + tile) * param_bytes;
-      LaneCodes<4> codes;
-      codes.load(slot.data + first_codes + tile * kCodeBytes);
-      uint32_t a[kChunkSpans][4];
-      scales.decode(a, codes, params);
+    for (auto& operand : a) ptx::wgmma_hold(operand);
+  };
+
+  // While the tensor cores work on one chunk, the next is decoded. After the last, that is in vain.
+  const auto step = [&](const uint32_t(&a)[kChunkSpans][4], uint32_t(&next_a)[kChunkSpans][4]) {
+    const RingSlot slot = next;
+    --chunks;
 #pragma unroll
-      for (auto& operand : a) ptx::wgmma_hold(operand);
-#pragma unroll
-      for (int span = 0; span < kChunkSpans; span += Scales::kSpans) {
-        const float2 pair = scales.read(params, span);
-#pragma unroll
-        for (int token = 0; token < Shape::kTokens; token += kTokens) {
-          multiply_spans<Int8, Scales::kSpans>(
-              fresh, [&](int i) -> auto& { return a[i]; },
-              ptx::swizzled_rows(slot.data) + token * kSlabRowBytes / 16, span);
-          if (tile == kWarpTiles - 1 && span + Scales::kSpans == kChunkSpans &&
-              token + kTokens == Shape::kTokens)
-            block.release(slot);
-          Scales::add(&sums[tile][token / 2], fresh, pair);
-        }
-      }
+    for (int span = 0; span < kChunkSpans; span += Scales::kSpans) {
+      const bool is_last = span + Scales::kSpans == kChunkSpans;
+      int fresh[Shape::kTokens / 2];
+      float2 pair;
+      multiply_spans<Int8, Scales::kSpans>(
+          fresh, [&](int i) -> auto& { return a[i]; }, slot, span,
+          [&] {
+            pair = scales.read(slot.data + params, span);
+            if (is_last && chunks > 0) next = ring.take_full();
+            if (is_last) decode(next_a);
+          });
+      if (is_last) block.release(slot);
+      Scales::add(sums[0], fresh, pair);
     }
+  };
+  uint32_t a[2][kChunkSpans][4];
+  decode(a[0]);
+#pragma unroll 1
+  while (chunks > 0) {
+    step(a[0], a[1]);
+    if (chunks == 0) break;
+    step(a[1], a[0]);
   }
 }
 

@@ -12,6 +12,7 @@
 #include "gemm/batch_byte_product.cuh"
 #include "gemm/batch_feeds.cuh"
 #include "gemm/batch_handover.cuh"
+#include "gemm/batch_staged_store.cuh"
 #include "gemm/batch_store.cuh"
 
 namespace nybble::gemm {
@@ -19,16 +20,19 @@ namespace nybble::gemm {
 template <class Shape>
 __device__ __forceinline__ void consume(const BatchBlock<Shape>& block, int block_warp) {
   const int warp = block_warp % Shape::kWarps;
-  const Turns<Shape::kCrews> turns(block_warp / Shape::kWarps);
-  bool is_mine = block_warp >= Shape::kWarps;
-  const BatchPlan& plan = block.plan;
-  RingCursor ring(block.shared, plan.ring);
-  ScalesCursor scales(block.shared, plan.scales);
+  RingCursor ring(block.shared, block.plan.ring);
   Handover<Shape> handover(block, warp);
+
+  // For 8-bit activations.
+  const Turns<Shape::kCrews> turns(block_warp / Shape::kWarps);
+  SmallRingCursor<Shape::kCrews> scales_ring(block.shared, block.plan.scales);
+  bool is_mine = block_warp >= Shape::kWarps;
+  int staged = 0;
+
   block.for_each_task([&](const Task& task) {
     is_mine = !is_mine;
     if (Shape::kCrews > 1 && !is_mine) {
-      scales.take();
+      scales_ring.take();
 #pragma unroll 1
       for (int chunk = 0; chunk < task.chunks.count; ++chunk) ring.take();
       return;
@@ -43,13 +47,18 @@ __device__ __forceinline__ void consume(const BatchBlock<Shape>& block, int bloc
     if (task.gives >= 0) return handover.give(sums, task.gives);
 #pragma unroll 1
     for (int i = 0; i < task.takes.count; ++i) handover.take(sums, ring);
-    const BatchStore<Shape> store(block, task, warp);
     if constexpr (Shape::kTakesBytes) {
-      store.store(sums, scales);
+      const RingSlot slot = scales_ring.take_full();
+      const auto& scales = ptx::shared_at<PatchScales<Shape>>(slot.data);
+      block.params.staging != Staging::kNone
+          ? StagedStore<Shape>(block, task, block_warp, staged).store(sums, scales)
+          : BatchStore<Shape>(block, task, warp).store(sums, scales);
+      slot.release();
     } else {
-      store.store(sums);
+      BatchStore<Shape>(block, task, warp).store(sums);
     }
   });
+  if constexpr (Shape::kTakesBytes) StagedStore<Shape>::drain();
 }
 
 template <class Shape>
@@ -68,7 +77,8 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   } else {
     init_ring(shared, plan.handover, kWarps, 1, warp - kWarps, 4);
     init_ring(shared, plan.inboxes, 1, 1, warp - kWarps, 4);
-    if constexpr (Shape::kTakesBytes) init_ring(shared, plan.scales, 1, Shape::kWarps, warp - kWarps, 4);
+    if constexpr (Shape::kTakesBytes)
+      init_ring(shared, plan.scales, 1, Shape::kWarps, warp - kWarps, 4);
   }
   __syncthreads();
   if (is_paired) {

@@ -10,8 +10,8 @@ template <class T, Scheme kScheme, int kBits, int kSize>
 void launch_patch(const Params<BatchPlan>& params, Device device, Stream stream) {
   const BatchPlan& plan = params.plan;
   const LaunchShape shape{dim3(plan.clusters * plan.choice.cluster()),
-                          32 * (plan.choice.patch.crews * plan.choice.patch.warps + 4), plan.shared_bytes,
-                          plan.choice.cluster()};
+                          32 * (plan.choice.patch.crews * plan.choice.patch.warps + 4),
+                          plan.shared_bytes, plan.choice.cluster()};
   const auto launch = [&]<Decoding kDecoding>() {
     launch_kernel<batch_kernel<BatchShape<T, kScheme, kBits, kDecoding, kSize>>>(shape, params,
                                                                                  device, stream);

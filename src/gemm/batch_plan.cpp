@@ -78,12 +78,18 @@ float estimate_cost(const BatchPlan& plan, const Layout& layout, const Times& ti
 void lay_out_shared_memory(BatchPlan& plan, const Layout& layout, int budget) {
   const auto [patch, split_k, helpers, sharing] = plan.choice;
   plan.slabs = {patch.tokens, chunk_slabs(layout)};
+  RingLayout& ring = plan.ring;
   if (layout.takes_bytes()) {
-    plan.scales.slots = BatchPlan::kScaleSlots;
-    plan.scales.slot_bytes =
-        round_up(4 * (2 * patch.tiles() * kTileRows + patch.tokens), kSwizzleBytes / 2);
+    // This kernel's barriers leave half of their area free, and the largest patches need it.
+    plan.scales = {0, kBarrierAreaBytes / 2, patch.crews,
+                   4 * (2 * patch.tiles() * kTileRows + patch.tokens)};
+    ring = plan.scales.next(0, 0);
+    ring.data = round_up(ring.data, kSwizzleBytes);
+    if (split_k == 1) {
+      plan.staging = ring.data;
+      ring.data += patch.crews * patch.warps / 4 * 2 * patch.staged_bytes();
+    }
   }
-  RingLayout& ring = plan.ring = plan.scales.next(0, 0);
   ring.slot_bytes =
       round_up(plan.slabs.bytes() + patch.tiles() * (layout.code_bytes() + layout.param_bytes()),
                kSwizzleBytes);
@@ -140,9 +146,7 @@ std::optional<BatchPlan> make_batch_plan(BatchChoice choice, const Layout& layou
     plan.whole_patches -= owners;
     plan.clusters = std::max(plan.clusters, plan.last_wave.places());
   }
-  lay_out_shared_memory(
-      plan, layout,
-      gpu.shared_bytes_per_sm - kReservedSharedBytes);
+  lay_out_shared_memory(plan, layout, gpu.shared_bytes_per_sm - kReservedSharedBytes);
   plan.cost = estimate_cost(plan, layout, times, gpu);
   return plan;
 }

@@ -20,11 +20,20 @@ struct PatchSize {
 
   unsigned schemes = 0;  ///< A bit for each Scheme that has it.
 
-  /// With 2, so many warpgroups take patches in turn, and one's epilogue runs under the other's products.
+  /// With 2, so many warpgroups take patches in turn, and one's epilogue runs under the other's
+  /// products.
   int crews = 1;
 
   NYBBLE_HD constexpr int tiles() const { return warps * warp_tiles; }
   NYBBLE_HD constexpr int sum_bytes() const { return tiles() * kTileRows * tokens * 4; }
+
+  /// With 8-bit activations, a warpgroup stores so many tokens at a time, through two buffers.
+  NYBBLE_HD constexpr int staged_tokens() const {
+    return (tokens < 128 || warps > 8 ? 32 : 64) / warp_tiles;
+  }
+  NYBBLE_HD constexpr int staged_bytes() const {
+    return staged_tokens() * 4 * warp_tiles * kTileRows * 2;
+  }
 
   /// Whether it has an instance for such a weight. A ring must hold three chunks.
   constexpr bool suits(Scheme scheme, int bits, bool small_groups) const {
@@ -107,7 +116,6 @@ struct BatchPlan {
   /// weights and their x in L2.
   static constexpr int kBand = 8;
   static constexpr int kBoxTiles = 4;  ///< In one copy of an unquantized weight.
-  static constexpr int kScaleSlots = 2;
 
   BatchChoice choice;
   int clusters = 0;
@@ -120,11 +128,12 @@ struct BatchPlan {
   LastWave last_wave;
   BatchDivisors divisors;  ///< Set by `prepare`, once the plan is chosen.
 
-  RingLayout scales;  ///< With 8-bit activations, a slot holds a patch's.
+  RingLayout scales;  ///< With 8-bit activations, a slot for each crew's patch.
   RingLayout ring;    ///< A slot holds one chunk of a patch: slabs of x, codes, then params.
   Slabs slabs;
   RingLayout handover;  ///< One slot without data, which a helper fills for each of its patches.
   RingLayout inboxes;   ///< With split_k, a slot for each warp.
+  int staging = 0;      ///< Where the buffers for results are, if there are any.
   int shared_bytes = 0;
 
   float cost = 0;  ///< Roughly microseconds.

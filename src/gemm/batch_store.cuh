@@ -7,8 +7,8 @@
 
 #include "device/ring.cuh"
 #include "device/vector.cuh"
-#include "gemm/batch_feeds.cuh"
 #include "gemm/batch_product.cuh"
+#include "gemm/batch_scales.cuh"
 #include "ptx/copy.cuh"
 
 namespace nybble::gemm {
@@ -59,17 +59,15 @@ class BatchStore {
     }
   }
 
-  /// The same for 8-bit activations. `scales` is their ring.
-  __device__ __forceinline__ void store(const Sums& sums, ScalesCursor& scales) const {
+  /// The same for 8-bit activations.
+  __device__ __forceinline__ void store(const Sums& sums, const PatchScales<Shape>& scales) const {
     if (split_k_ > 1) send(sums);
-    const RingSlot slot = scales.take_full();
 #pragma unroll 1
     for (int group = block_.rank; group < groups(); group += kFewSets / kWarpTiles * split_k_) {
       Sum values[kFewSets][4];
       split_k_ > 1 ? receive(values, group) : select(values, sums, group);
-      finish_scaled(values, group, ptx::shared_at<PatchScales<Shape>>(slot.data));
+      finish_scaled(values, group, scales);
     }
-    slot.release();
   }
 
  private:
@@ -122,7 +120,7 @@ class BatchStore {
         columns[tile] = scales.columns[(warp_ * kWarpTiles + tile) * 4 + lane_ / 8];
       return epilogue_.finish_scaled<true>(
           values, at, [&](int set) { return columns[set % kWarpTiles]; },
-          [&](int set) {
+          [&](int set, int /*i*/) {
             return scales.varying[lane_token(0) + min(first * kMmaTokens + at.tokens_on(set),
                                                       Shape::kTokens - kMmaTokens)];
           });

@@ -66,6 +66,34 @@ struct Epilogue {
 
   NYBBLE_HD bool has_operands() const { return bias.data != nullptr || residual.data != nullptr; }
 
+  // Steps that need only the values. The two of a gate are adjacent, and its results come first.
+
+  template <int kSets>
+  NYBBLE_HD void activate(float (&values)[kSets][kWidth]) const {
+    with_activation(activation, [&](const auto& function) {
+      update(values, 0, 2, function);
+      if (gate == Gate::kNone) update(values, 1, 2, function);
+    });
+    if (gate == Gate::kNone) return;
+    NYBBLE_UNROLL
+    for (auto& four : values) {
+      four[0] *= four[1];
+      four[1] = four[2] * four[3];
+    }
+  }
+
+  template <int kSets>
+  NYBBLE_HD void bound(float (&values)[kSets][kWidth]) const {
+    if (!final_relu && clamp == INFINITY) return;
+    const float low = final_relu ? 0 : -clamp;
+    update(values, 0, 1, [&](float x) { return bounded(x, low, clamp); });
+  }
+
+  template <int kSets>
+  NYBBLE_HD void to_steps(float (&values)[kSets][kWidth]) const {
+    update(values, 0, 1, [&](float x) { return x * out_factor; });
+  }
+
   /// Finishes and stores sets of fp32 sums, which it overwrites.
   ///
   /// Each step runs over all the sets. That spares tests of the options, and lets loads overlap.
@@ -113,7 +141,7 @@ struct Epilogue {
     const Scaling::Columns columns = scaling.columns(col);
     finish_scaled<false, Sum, 1>(
         {{sums[0], sums[1], sums[2], sums[3]}}, Places<1>{token, col},
-        [&](int /*set*/) { return columns; }, [&](int /*set*/) { return varying; });
+        [&](int /*set*/) { return columns; }, [&](int /*set*/, int /*i*/) { return varying; });
   }
 
   /// Calls `visit` with an address in each 32 bytes, or so, that go with a tile of 16 sums.
@@ -127,6 +155,16 @@ struct Epilogue {
  private:
   template <class T, bool kOnlyVectors, int kSets, int kAcross>
   struct Pass;
+
+  template <int kSets, class Function>
+  NYBBLE_HD static void update(float (&values)[kSets][kWidth], int first, int step,
+                               const Function& function) {
+    NYBBLE_UNROLL
+    for (auto& four : values) {
+      NYBBLE_UNROLL
+      for (int i = first; i < kWidth; i += step) four[i] = function(four[i]);
+    }
+  }
 };
 
 // A matrix has kCount values for each set: two if it is half as wide as the sums.
@@ -155,26 +193,13 @@ struct Epilogue::Pass {
       if (options.bias.data != nullptr)
         with_vectors([&]<bool kVectors>() { add_bias<kVectors>(); });
     }
-    with_activation(options.activation, [&](const auto& function) {
-      update(0, 2, function);
-      if (!gated) update(1, 2, function);
-    });
-    if (gated) {
-      NYBBLE_UNROLL
-      for (auto& four : values) {
-        four[0] *= four[1];
-        four[1] = four[2] * four[3];
-      }
-    }
+    options.activate(values);
     if (options.residual.data != nullptr) {
       with_vectors([&]<bool kVectors>() {
         gated ? add_residual<2, kVectors>() : add_residual<kWidth, kVectors>();
       });
     }
-    if (options.final_relu || options.clamp < INFINITY) {
-      const float low = options.final_relu ? 0 : -options.clamp;
-      update(0, 1, [&](float x) { return bounded(x, low, options.clamp); });
-    }
+    options.bound(values);
     with_vectors(
         [&]<bool kVectors>() { gated ? store<2, kVectors>() : store<kWidth, kVectors>(); });
   }
@@ -194,15 +219,6 @@ struct Epilogue::Pass {
       dispatch_float(rows.dtype, function);
     } else {
       function.template operator()<T>();
-    }
-  }
-
-  template <class Function>
-  NYBBLE_HD void update(int first, int step, const Function& function) {
-    NYBBLE_UNROLL
-    for (auto& four : values) {
-      NYBBLE_UNROLL
-      for (int i = first; i < kWidth; i += step) four[i] = function(four[i]);
     }
   }
 
@@ -291,7 +307,7 @@ struct Epilogue::Pass {
   NYBBLE_HD void store() {
     if constexpr (kAny) {
       if (options.out.dtype == DType::kInt8) {
-        update(0, 1, [&](float x) { return x * options.out_factor; });
+        options.to_steps(values);
         return store_as<kCount, kVectors, Int8>();
       }
     }

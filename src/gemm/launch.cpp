@@ -26,6 +26,30 @@ CUtensorMap map_weight(const WeightOperand& weight, int box_tiles) {
                           {weight.n / halves, row_bytes, box_tiles * kTileRows / halves}});
 }
 
+void prepare_batch(Params<BatchPlan>& params) {
+  params.plan.prepare();
+  const Epilogue& epilogue = params.problem.epilogue;
+  const PatchSize& patch = params.plan.choice.patch;
+  const Rows& out = epilogue.out;
+  const int size = size_of(out.dtype);
+  const int sum_bytes = size / (epilogue.gate == Gate::kNone ? 1 : 2);
+  const int64_t row_bytes = int64_t{epilogue.n} * sum_bytes;
+  if (params.plan.staging == 0 || epilogue.has_operands() || size > 2 || sum_bytes == 0 ||
+      row_bytes % 16 != 0 || !suits_copies(out.data, size * out.stride, row_bytes))
+    return;
+
+  params.staging = sum_bytes == 1 ? Staging::kNarrow : Staging::kWide;
+  const int box_bytes = std::min(4 * patch.warp_tiles * kTileRows * sum_bytes, kSlabRowBytes);
+  const auto map = [&](int64_t rows) {
+    return make_tensor_map(
+        out.data, 1, {{row_bytes, 1, box_bytes}, {rows, size * out.stride, patch.staged_tokens()}});
+  };
+  const int64_t m = params.problem.m;
+  params.out_maps[1] = map(m);
+  params.out_maps[0] =
+      m > patch.tokens && m % patch.tokens != 0 ? map(m - patch.tokens) : params.out_maps[1];
+}
+
 template <class KernelPlan>
 void launch_params(Params<KernelPlan> params, Stream stream) {
   const Problem& problem = params.problem;
@@ -36,7 +60,7 @@ void launch_params(Params<KernelPlan> params, Stream stream) {
     if (problem.x.is_direct) params.x_map = map_x(problem, params.plan.x_box(), params.x_copy);
     if (weight.layout.is_dense()) params.weight_map = map_weight(weight, KernelPlan::kBoxTiles);
   }
-  if constexpr (std::is_same_v<KernelPlan, BatchPlan>) params.plan.prepare();
+  if constexpr (std::is_same_v<KernelPlan, BatchPlan>) prepare_batch(params);
   const auto run = [&]<class T>() { launch_instance<T>(params, weight.device, stream); };
   if constexpr (std::is_same_v<KernelPlan, StripPlan>) {
     dispatch_float(weight.dtype, run);
@@ -61,7 +85,7 @@ void launch(const Plan& plan, const Problem& problem, char* workspace, bool foll
       [&]<class KernelPlan>(const KernelPlan& chosen) {
         if constexpr (!std::is_same_v<KernelPlan, BlasPlan>) {
           launch_params<KernelPlan>(
-              {problem, chosen, XCopy::kGather, follows_gather, workspace, signals}, stream);
+              {{problem, chosen, XCopy::kGather, follows_gather, workspace, signals}}, stream);
         }
       },
       plan);

@@ -13,8 +13,11 @@ enum class XCopy {
   kAllSlabs,  ///< Also, k is whole slabs. Its map is [128][m][slabs], and one copy fills a slot.
 };
 
+/// Whether the batch kernel stores through shared memory, and with how many bytes for each sum.
+enum class Staging { kNone, kNarrow, kWide };
+
 template <class Plan>
-struct Params {
+struct CommonParams {
   Problem problem;
   Plan plan;
   XCopy x_copy = XCopy::kGather;
@@ -25,6 +28,18 @@ struct Params {
   // On Hopper.
   CUtensorMap x_map{};
   CUtensorMap weight_map{};  ///< Of an unquantized weight.
+};
+
+template <class Plan>
+struct Params : CommonParams<Plan> {};
+
+template <>
+struct Params<BatchPlan> : CommonParams<BatchPlan> {
+  Staging staging = Staging::kNone;
+
+  /// The second is for the last range of tokens. Where that overlaps the one before, the first
+  /// ends.
+  CUtensorMap out_maps[2]{};
 };
 
 // These pick a kernel's instance. Each kernel and dtype is compiled in a file of its own. T is

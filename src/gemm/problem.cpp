@@ -72,7 +72,7 @@ Epilogue make_epilogue(int64_t m, const WeightOperand& weight, const TensorView&
   const Shape result{m, n / divisor};
   Epilogue epilogue{
       .out = checked_rows("out", out, result, weight,
-                          {kFloat16, kBFloat16, kFloat32, kInt8, kInt32}, round_up(n, 8)),
+                          {kFloat16, kBFloat16, kFloat32, kInt8, kInt32}, round_up(n, 16)),
       .bias = {},
       .residual = {},
       .n = weight.n,
@@ -91,7 +91,7 @@ Epilogue make_epilogue(int64_t m, const WeightOperand& weight, const TensorView&
   }
   if (const auto& residual = options.residual) {
     epilogue.residual = checked_rows("residual", *residual, result, weight,
-                                     {kFloat16, kBFloat16, kFloat32}, round_up(n, 8));
+                                     {kFloat16, kBFloat16, kFloat32}, round_up(n, 16));
     const bool in_place = residual->data == out.data && residual->dtype == out.dtype &&
                           epilogue.residual.stride == epilogue.out.stride;
     if (!in_place) kCheck.disjoint("out", out, "residual", *residual);

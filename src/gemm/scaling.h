@@ -59,7 +59,7 @@ struct Scaling {
     }
   }
 
-  /// `columns(set)` gives a set's Columns, and `varying(set)` its token's `XScale::varying`.
+  /// `columns(set)` gives a set's Columns, and `varying(set, i)` a sum's `XScale::varying`.
   template <int kSets, class ColumnsOf, class VaryingOf>
   NYBBLE_HD void apply(float (&values)[kSets][4], const ColumnsOf& columns,
                        const VaryingOf& varying) const {
@@ -70,7 +70,7 @@ struct Scaling {
         for (int i = 0; i < 4; ++i) values[set][i] = function(values[set][i], set, i);
       }
     };
-    if (x.varies()) update([&](float sum, int set, int /*i*/) { return sum * varying(set); });
+    if (x.varies()) update([&](float sum, int set, int i) { return sum * varying(set, i); });
     if (step == 0) {
       return update([&](float sum, int set, int i) {
         return fmaf(sum, columns(set).scales[i], columns(set).biases[i]);

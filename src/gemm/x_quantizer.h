@@ -16,9 +16,7 @@ class Steps {
   NYBBLE_HD float operator()(float value) const {
 #ifdef __CUDA_ARCH__
     // One step of Newton's method rounds the quotient right. The bound keeps infinity out of it.
-    asm("max.NaN.f32 %0, %0, %1; min.NaN.f32 %0, %0, %2;"
-        : "+f"(value)
-        : "f"(-bound_), "f"(bound_));
+    value = bounded(value, -bound_, bound_);
     const float first = value * reciprocal_;
     return fmaf(-fmaf(first, scale_, -value), reciprocal_, first);
 #else

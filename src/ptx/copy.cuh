@@ -84,6 +84,14 @@ __device__ __forceinline__ void cp_async_tensor(SharedAddress target, const void
       : "memory");
 }
 
+/// The other way, as part of this thread's next bulk group. What lies outside the tensor is left
+/// out.
+__device__ __forceinline__ void store_tensor(const void* map, const int32_t (&corner)[2],
+                                             SharedAddress source) {
+  cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, map, corner,
+                                  &shared_at<char>(source));
+}
+
 /// Brings that box into L2.
 __device__ __forceinline__ void prefetch_tensor(const void* map, const int32_t (&corner)[4],
                                                 uint64_t l2_policy) {

@@ -29,6 +29,18 @@ __device__ __forceinline__ unsigned fresh_lane() {
   return lane;
 }
 
+/// A conversion that stays in its branch, where it also serves as the move to another register.
+__device__ __forceinline__ float to_float_here(int value) {
+  float result;
+  asm volatile("cvt.rn.f32.s32 %0, %1;" : "=f"(result) : "r"(value));
+  return result;
+}
+
+__device__ __forceinline__ float to_float_here(float value) {
+  asm volatile("" : "+f"(value));
+  return value;
+}
+
 __device__ __forceinline__ SharedAddress shared_address(const void* pointer) {
   return warp_uniform(static_cast<int>(__cvta_generic_to_shared(pointer)));
 }
@@ -50,6 +62,14 @@ __device__ __forceinline__ void ldmatrix_x4_transposed(uint32_t (&matrices)[4], 
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
                : "r"(row)
+               : "memory");
+}
+
+/// Stores four such matrices, transposed. It needs sm_90.
+__device__ __forceinline__ void stmatrix_x4_transposed(SharedAddress row,
+                                                       const uint32_t (&matrices)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
                : "memory");
 }
 

@@ -15,7 +15,8 @@ struct MappedDimension {
 };
 
 /// Describes an array of up to five dimensions, innermost first, at a multiple of 16. Copies move
-/// its boxes into the 128-byte swizzle, and values outside it read as 0.
+/// its boxes into the 128-byte swizzle, or the 64-byte one if they are that wide, and values
+/// outside it read as 0.
 CUtensorMap make_tensor_map(const void* data, int element_bytes,
                             std::initializer_list<MappedDimension> dimensions);
 

@@ -1,6 +1,7 @@
 """`linear` with 8-bit activations."""
 
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -75,17 +76,19 @@ def test_any_shape_and_stride(
 
 
 @pytest.mark.parametrize("m", [3, 16, 24, 64, 100, 250, 1000])
-def test_every_plan(device, form, m):
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_every_plan(device, form, m, dtype):
     n, k = (1000, 1300) if device.type == "cuda" else (100, 600)
     w, values = byte_weight(form, n, k, device)
     codes, scales, x = byte_x(w, m)
     # Few SMs make for several patches a block, and for helpers.
     for max_sms in (None, 10):
         for plan, text in enumerate(nybble.linear_plans(m, w, max_sms)):
-            out, _ = framed(m, n, torch.float32, device)
+            out, buffer = framed(m, n, dtype, device, padding=8)
             nybble.linear(codes, w, x_scale=scales, out=out, plan=plan, max_sms=max_sms)
             try:
                 assert_right(out, w, x, values)
+                assert_frame_is_whole(out, buffer)
             except AssertionError as error:
                 raise AssertionError(text) from error
 
@@ -114,7 +117,7 @@ def test_long_fp8_sums_stay_accurate(device):
 @given(
     form=st.sampled_from(FORMS),
     m=st.sampled_from([2, 40, 270]),
-    n=st.sampled_from([70, 264]),
+    n=st.sampled_from([70, 272]),
     activation=st.sampled_from(list(ACTIVATIONS)),
     gate=st.sampled_from([None, "interleaved", "halves"]),
     bias_rows=st.sampled_from([None, False, True]),
@@ -186,6 +189,17 @@ def test_int8_results(device, form, m, n, gated):
     assert out.max() == 127
     assert_requantized(out, exact / 0.03)
     assert_frame_is_whole(out, buffer)
+
+
+@pytest.mark.parametrize("m", [30, 300])
+def test_results_of_one_byte_a_sum_in_every_plan(gpu, form, m):
+    w, values = byte_weight(form, 720, 256, gpu)
+    codes, scales, x = byte_x(w, m)
+    for plan in range(len(nybble.linear_plans(m, w))):
+        run = partial(nybble.linear, codes, w, x_scale=scales, plan=plan)
+        assert_requantized(run(out_scale=0.25), run(out_dtype=torch.float32) * 4)
+        y = run(gate="interleaved")
+        assert_right(y, w, x, values, epilogue=lambda sums: sums[:, ::2] * sums[:, 1::2], gain=100)
 
 
 @pytest.mark.parametrize("m", [1, 5, 200])

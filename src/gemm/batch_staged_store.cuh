@@ -1,0 +1,163 @@
+// The quick epilogue of an 8-bit product: for results of one or two bytes a sum, without a
+// residual.
+//
+// Sums are finished where the tensor cores left them: a set is a lane's pair of rows for one token,
+// then for the next. A warpgroup puts some tokens' results in shared memory, and goes on while a
+// tensor copy takes them away.
+#pragma once
+
+#include "gemm/batch_scales.cuh"
+
+namespace nybble::gemm {
+
+template <class Shape>
+class StagedStore {
+  static constexpr int kWarpTiles = Shape::kWarpTiles;
+  static constexpr int kGroups = Shape::kTokens / kMmaTokens;
+  static constexpr int kTokens = Shape::kPatch.staged_tokens();
+  static constexpr int kStep = kTokens / kMmaTokens;
+  static constexpr int kSets = kStep * kWarpTiles;
+  static constexpr int kCols = 4 * kWarpTiles * kTileRows;  // A warpgroup's.
+  static constexpr int kBufferBytes = Shape::kPatch.staged_bytes();
+  using Values = float[kSets][Epilogue::kWidth];
+
+ public:
+  /// `turn` counts the buffers that the warpgroup has filled.
+  __device__ StagedStore(const BatchBlock<Shape>& block, const Task& task, int block_warp,
+                         int& turn)
+      : block_(block),
+        task_(task),
+        warp_(block_warp % Shape::kWarps),
+        warpgroup_(block_warp / 4),
+        turn_(turn) {}
+
+  __device__ __forceinline__ void store(const typename Shape::Sums& sums,
+                                        const PatchScales<Shape>& scales) {
+    Scaling::Columns columns[kWarpTiles];
+#pragma unroll
+    for (int tile = 0; tile < kWarpTiles; ++tile) {
+      const Scaling::Columns& four = scales.columns[(warp_ * kWarpTiles + tile) * 4 + lane_ / 8];
+      const float2 scale = reinterpret_cast<const float2*>(four.scales)[lane_ / 4 % 2];
+      const float2 bias = reinterpret_cast<const float2*>(four.biases)[lane_ / 4 % 2];
+      columns[tile] = {{scale.x, scale.y, scale.x, scale.y}, {bias.x, bias.y, bias.x, bias.y}};
+    }
+    const bool is_narrow = block_.params.staging == Staging::kNarrow;
+    const int offset = ptx::pinned(is_narrow ? narrow_offset() : wide_offset());
+    const auto* varying = reinterpret_cast<const float2*>(scales.varying) + lane_ % 4;
+#pragma unroll 1
+    for (int token = 0; token < task_.tokens.count; token += kTokens) {
+      Values values;
+      select(values, sums, token);
+      epilogue_.scaling.apply(
+          values, [&](int set) { return columns[set % kWarpTiles]; },
+          [&](int set, int i) {
+            const float2 two = varying[token / 2 + set / kWarpTiles * 4];
+            return i < 2 ? two.x : two.y;
+          });
+      if (!epilogue_.only_bias) {
+        epilogue_.activate(values);
+        epilogue_.bound(values);
+      }
+      const ptx::SharedAddress buffer =
+          block_.shared + block_.plan.staging + (2 * warpgroup_ + turn_++ % 2) * kBufferBytes;
+      put(values, buffer + offset, is_narrow);
+      send(buffer, token, is_narrow);
+    }
+  }
+
+  /// Comes last: shared memory must outlast the copies.
+  __device__ static void drain() {
+    cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{});
+  }
+
+ private:
+  // Registers cannot be indexed, so each place is tested for in turn.
+  template <int kFirst = 0, int kCount = kGroups / kStep>
+  __device__ __forceinline__ static void select(Values& values, const typename Shape::Sums& sums,
+                                                int token) {
+    if constexpr (kCount > 1) {
+      constexpr int kMiddle = kFirst + kCount / 2;
+      token < kMiddle* kTokens ? select<kFirst, kCount / 2>(values, sums, token)
+                               : select<kMiddle, kCount - kCount / 2>(values, sums, token);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4 * kSets; ++i) {
+        const int set = i / 4;
+        values[set][i % 4] = ptx::to_float_here(Shape::sum(
+            sums, set % kWarpTiles, kFirst * kStep + set / kWarpTiles, i % 2, i / 2 % 2));
+      }
+    }
+  }
+
+  // A buffer has a row for each token, in swizzled slabs. With one byte a sum, a lane names the row
+  // of one of four sets. With two, it has a word of its own in each row.
+
+  __device__ int narrow_offset() const {
+    const int set = lane_ / 8;
+    const int offset = (set / kWarpTiles * kMmaTokens + lane_ % 8) * kCols +
+                       (warp_ % 4 * kWarpTiles + set % kWarpTiles) * 16;
+    return offset ^ offset / kSlabRowBytes % (kCols / 16) * 16;
+  }
+
+  __device__ int wide_offset() const {
+    const int byte = warp_ % 4 * kWarpTiles * 32 + lane_ / 4 * 4;
+    return slab_offset(byte / kSlabRowBytes * kTokens + lane_ % 4 * 2, byte % kSlabRowBytes);
+  }
+
+  template <class WordOf>
+  __device__ __forceinline__ static void put_narrow(ptx::SharedAddress first, const WordOf& word) {
+#pragma unroll
+    for (int set = 0; set < kSets; set += 4)
+      ptx::stmatrix_x4_transposed(first + set / kWarpTiles * kMmaTokens * kCols,
+                                  {word(set), word(set + 1), word(set + 2), word(set + 3)});
+  }
+
+  __device__ __forceinline__ void put(Values& values, ptx::SharedAddress first,
+                                      bool is_narrow) const {
+    if (epilogue_.out.dtype == DType::kInt8) {
+      epilogue_.to_steps(values);
+      return put_narrow(first, [&](int set) { return Int8::quad(values[set]); });
+    }
+    dispatch_half(epilogue_.out.dtype, [&]<class T>() {
+      if (is_narrow)
+        return put_narrow(first, [&](int set) { return T::pair(values[set][0], values[set][1]); });
+#pragma unroll
+      for (int i = 0; i < 2 * kSets; ++i) {
+        const int set = i / 2;
+        const int odd = i % 2;
+        const int rows_on = set / kWarpTiles * kMmaTokens + odd;
+        ptx::shared_at<uint32_t>((first ^ (set % kWarpTiles * 32 + odd * 16)) +
+                                 rows_on * kSlabRowBytes) =
+            T::pair(values[set][2 * odd], values[set][2 * odd + 1]);
+      }
+    });
+  }
+
+  // Past the barrier, this buffer is full and the other one is free.
+  __device__ __forceinline__ void send(ptx::SharedAddress buffer, int token, bool is_narrow) const {
+    ptx::fence_async_proxy();
+    drain();
+    ptx::named_barrier(1 + Shape::kCrews + warpgroup_, 128);
+    if (warp_ % 4 == 0 && ptx::elect_one()) {
+      const CUtensorMap* map =
+          &block_.params.out_maps[task_.tokens.first + task_.tokens.count == block_.problem.m];
+      const int col = task_.tiles.first * kTileRows + warp_ / 4 * kCols;
+      const int row = task_.tokens.first + token;
+      ptx::store_tensor(map, {is_narrow ? col : 2 * col, row}, buffer);
+      if (kWarpTiles == 2 && !is_narrow)
+        ptx::store_tensor(map, {2 * col + kSlabRowBytes, row}, buffer + kBufferBytes / 2);
+      cuda::ptx::cp_async_bulk_commit_group();
+    }
+    __syncwarp();
+  }
+
+  const BatchBlock<Shape>& block_;
+  const Epilogue& epilogue_ = block_.problem.epilogue;
+  const Task& task_;
+  int warp_;
+  int warpgroup_;
+  int& turn_;
+  unsigned lane_ = ptx::fresh_lane();
+};
+
+}  // namespace nybble::gemm
