@@ -12,6 +12,7 @@ add_library(nybble STATIC
   ffn/layer.cpp
   formats/column_order.cpp
   formats/weight.cpp
+  gemm/batch_cost.cpp
   gemm/batch_plan.cpp
   gemm/blas_plan.cpp
   gemm/call.cpp

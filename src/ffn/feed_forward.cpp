@@ -64,6 +64,7 @@ float step_of(float range) { return static_cast<float>(range / kSteps); }
 // ties.
 void count_steps(gemm::Scaling& scaling, double x_range, double w_range, float range) {
   scaling.weight_scales = nullptr;
+  scaling.step = step_of(range);
   scaling.factor = static_cast<float>(x_range * w_range / (kSteps * range));
 }
 
@@ -75,10 +76,11 @@ gemm::Problem first_product(const TensorView& x, const FeedForwardLayer& layer,
                                               .activation = layer.activation,
                                               .x_scale = Scale{step_of(ranges.x)},
                                               .out_scale = 1});
+  problem.weight.has_long_epilogue = true;
   problem.epilogue.out_factor = static_cast<float>(kSteps / ranges.hidden);
   if (layer.mode != 1) {
     count_steps(problem.epilogue.scaling, ranges.x, ranges.w1, ranges.first);
-    problem.epilogue.scaling.step = step_of(ranges.first);
+    problem.epilogue.scaling.rounds = true;
   }
   return problem;
 }
@@ -92,7 +94,7 @@ gemm::Problem second_product(const TensorView& hidden, const FeedForwardLayer& l
   gemm::Problem problem = gemm::make_problem(hidden, layer.w2, out, options);
   if (layer.mode != 1) {
     count_steps(problem.epilogue.scaling, ranges.hidden, ranges.w2, ranges.second);
-    if (!is_integer(out.dtype)) problem.epilogue.scaling.step = step_of(ranges.second);
+    problem.epilogue.scaling.rounds = !is_integer(out.dtype);
   }
   return problem;
 }

@@ -80,20 +80,17 @@ __device__ __forceinline__ void multiply_integers(const BatchBlock<Shape>& block
   for (auto& part_sums : sums) ptx::wgmma_hold(part_sums);
 }
 
-/// Multiplies `kSpans` spans from `first` on into fresh sums, and does other work until they are
-/// there.
-template <class T, int kSpans, class Sum, int kCount, class OperandFor, class Work>
-__device__ __forceinline__ void multiply_spans(Sum (&fresh)[kCount], const OperandFor& a,
-                                               RingSlot slot, int first, const Work& meanwhile) {
-  const uint64_t x = ptx::swizzled_rows(slot.data) + 2 * first;
+/// Starts to multiply `kSpans` spans from `first` on, into fresh sums. `x` is their tokens' first
+/// row.
+template <class T, int kSpans, class Sum, int kCount, class OperandFor>
+__device__ __forceinline__ void start_spans(Sum (&fresh)[kCount], const OperandFor& a,
+                                            ptx::SharedAddress x, int first) {
+  const uint64_t b = ptx::swizzled_rows(x) + 2 * first;
   ptx::wgmma_fence();
-  ptx::wgmma<T, 0>(fresh, a(first), x);
+  ptx::wgmma<T, 0>(fresh, a(first), b);
 #pragma unroll
-  for (int i = 1; i < kSpans; ++i) ptx::wgmma<T>(fresh, a(first + i), x + 2 * i);
+  for (int i = 1; i < kSpans; ++i) ptx::wgmma<T>(fresh, a(first + i), b + 2 * i);
   ptx::wgmma_commit();
-  meanwhile();
-  ptx::wgmma_wait<0>();
-  ptx::wgmma_hold(fresh);
 }
 
 /// For e4m3. Its tensor cores keep about 14 bits, so each chunk's sums move on into real fp32.
@@ -110,11 +107,11 @@ __device__ __forceinline__ void multiply_e4m3(const BatchBlock<Shape>& block, in
 #pragma unroll
     for (int part = 0; part < Shape::kWarpTiles; ++part) {
       const bool is_last = part == Shape::kWarpTiles - 1;
-      multiply_spans<E4M3, kChunkSpans>(
-          fresh, [&](int span) { return a.at(slot, part, span); }, slot, 0,
-          [&] {
-            if (is_last && chunk + 1 < chunks) next = ring.take_full();
-          });
+      start_spans<E4M3, kChunkSpans>(
+          fresh, [&](int span) { return a.at(slot, part, span); }, slot.data, 0);
+      if (is_last && chunk + 1 < chunks) next = ring.take_full();
+      ptx::wgmma_wait<0>();
+      ptx::wgmma_hold(fresh);
       if (is_last) block.release(slot);
 #pragma unroll
       for (int i = 0; i < Shape::kTokens / 2; ++i) sums[part][i] += fresh[i];
@@ -129,13 +126,14 @@ __device__ __forceinline__ void multiply_nibbles(const BatchBlock<Shape>& block,
                                                  int chunks) {
   static_assert(Shape::kWarpTiles == 1);
   using Scales = PairScales<Shape::kSmallGroups>;
+  using Operands = uint32_t[kChunkSpans][4];
   const Scales scales(block.problem.weight);
   const int params =
       ptx::warp_uniform(Shape::kParamsOffset + warp * block.problem.weight.layout.param_bytes());
   const int first_codes =
       ptx::pinned(Shape::kCodesOffset + warp * block_code_bytes(4) + 16 * ptx::fresh_lane());
   RingSlot next = ring.take_full();
-  const auto decode = [&](uint32_t(&a)[kChunkSpans][4]) {
+  const auto decode = [&](Operands& a) {
     LaneCodes<4> codes;
     codes.load(next.data + first_codes);
     scales.decode(a, codes, next.data + params);
@@ -144,26 +142,25 @@ __device__ __forceinline__ void multiply_nibbles(const BatchBlock<Shape>& block,
   };
 
   // While the tensor cores work on one chunk, the next is decoded. After the last, that is in vain.
-  const auto step = [&](const uint32_t(&a)[kChunkSpans][4], uint32_t(&next_a)[kChunkSpans][4]) {
+  const auto step = [&](const Operands& a, Operands& next_a) {
     const RingSlot slot = next;
     --chunks;
 #pragma unroll
     for (int span = 0; span < kChunkSpans; span += Scales::kSpans) {
       const bool is_last = span + Scales::kSpans == kChunkSpans;
       int fresh[Shape::kTokens / 2];
-      float2 pair;
-      multiply_spans<Int8, Scales::kSpans>(
-          fresh, [&](int i) -> auto& { return a[i]; }, slot, span,
-          [&] {
-            pair = scales.read(slot.data + params, span);
-            if (is_last && chunks > 0) next = ring.take_full();
-            if (is_last) decode(next_a);
-          });
+      start_spans<Int8, Scales::kSpans>(
+          fresh, [&](int i) -> auto& { return a[i]; }, slot.data, span);
+      const float2 pair = scales.read(slot.data + params, span);
+      if (is_last && chunks > 0) next = ring.take_full();
+      if (is_last) decode(next_a);
+      ptx::wgmma_wait<0>();
+      ptx::wgmma_hold(fresh);
       if (is_last) block.release(slot);
       Scales::add(sums[0], fresh, pair);
     }
   };
-  uint32_t a[2][kChunkSpans][4];
+  Operands a[2];
   decode(a[0]);
 #pragma unroll 1
   while (chunks > 0) {

@@ -27,9 +27,9 @@ __device__ __forceinline__ void consume(const BatchBlock<Shape>& block, int bloc
   const Turns<Shape::kCrews> turns(block_warp / Shape::kWarps);
   SmallRingCursor<Shape::kCrews> scales_ring(block.shared, block.plan.scales);
   bool is_mine = block_warp >= Shape::kWarps;
-  int staged = 0;
+  unsigned staged = 0;
 
-  block.for_each_task([&](const Task& task) {
+  block.for_each_task([&](const Task& task) NYBBLE_INLINED {
     is_mine = !is_mine;
     if (Shape::kCrews > 1 && !is_mine) {
       scales_ring.take();

@@ -27,9 +27,13 @@ struct PatchSize {
   NYBBLE_HD constexpr int tiles() const { return warps * warp_tiles; }
   NYBBLE_HD constexpr int sum_bytes() const { return tiles() * kTileRows * tokens * 4; }
 
-  /// With 8-bit activations, a warpgroup stores so many tokens at a time, through two buffers.
+  /// With 8-bit activations, a warpgroup finishes so many tokens at a time. Each of its two buffers
+  /// holds those, or twice as many with one byte a sum.
   NYBBLE_HD constexpr int staged_tokens() const {
     return (tokens < 128 || warps > 8 ? 32 : 64) / warp_tiles;
+  }
+  NYBBLE_HD constexpr int boxed_tokens(bool is_narrow) const {
+    return smaller(staged_tokens() * (is_narrow ? 2 : 1), tokens);
   }
   NYBBLE_HD constexpr int staged_bytes() const {
     return staged_tokens() * 4 * warp_tiles * kTileRows * 2;
@@ -158,7 +162,7 @@ struct BatchPlan {
 };
 
 /// Works out a choice, if it suits the problem.
-std::optional<BatchPlan> make_batch_plan(BatchChoice choice, const Layout& layout, int64_t m,
+std::optional<BatchPlan> make_batch_plan(BatchChoice choice, const WeightForm& weight, int64_t m,
                                          const GpuInfo& gpu);
 
 /// No plan for `m` tokens or fewer needs more.

@@ -16,6 +16,9 @@ template <class Shape>
 __device__ __forceinline__ void feed_scales(const BatchBlock<Shape>& block) {
   const Scaling& scaling = block.problem.epilogue.scaling;
   SmallRingCursor<Shape::kCrews> ring(block.shared, block.plan.scales);
+  if (block.params.staging != Staging::kNone && block.lane < 2)
+    ptx::prefetch_tensor_map(&block.params.out_maps[block.lane]);
+  __syncwarp();
   block.for_each_task([&](const Task& task) {
     if (task.gives >= 0) return;
     const RingSlot slot = ring.take_released();

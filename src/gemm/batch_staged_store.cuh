@@ -19,49 +19,49 @@ class StagedStore {
   static constexpr int kSets = kStep * kWarpTiles;
   static constexpr int kCols = 4 * kWarpTiles * kTileRows;  // A warpgroup's.
   static constexpr int kBufferBytes = Shape::kPatch.staged_bytes();
+  static constexpr int kNarrowPasses = Shape::kPatch.boxed_tokens(true) / kTokens;
+  using Sums = typename Shape::Sums;
   using Values = float[kSets][Epilogue::kWidth];
 
  public:
   /// `turn` counts the buffers that the warpgroup has filled.
   __device__ StagedStore(const BatchBlock<Shape>& block, const Task& task, int block_warp,
-                         int& turn)
+                         unsigned& turn)
       : block_(block),
         task_(task),
         warp_(block_warp % Shape::kWarps),
         warpgroup_(block_warp / 4),
         turn_(turn) {}
 
-  __device__ __forceinline__ void store(const typename Shape::Sums& sums,
-                                        const PatchScales<Shape>& scales) {
-    Scaling::Columns columns[kWarpTiles];
-#pragma unroll
-    for (int tile = 0; tile < kWarpTiles; ++tile) {
-      const Scaling::Columns& four = scales.columns[(warp_ * kWarpTiles + tile) * 4 + lane_ / 8];
-      const float2 scale = reinterpret_cast<const float2*>(four.scales)[lane_ / 4 % 2];
-      const float2 bias = reinterpret_cast<const float2*>(four.biases)[lane_ / 4 % 2];
-      columns[tile] = {{scale.x, scale.y, scale.x, scale.y}, {bias.x, bias.y, bias.x, bias.y}};
-    }
-    const bool is_narrow = block_.params.staging == Staging::kNarrow;
-    const int offset = ptx::pinned(is_narrow ? narrow_offset() : wide_offset());
-    const auto* varying = reinterpret_cast<const float2*>(scales.varying) + lane_ % 4;
-#pragma unroll 1
-    for (int token = 0; token < task_.tokens.count; token += kTokens) {
-      Values values;
-      select(values, sums, token);
-      epilogue_.scaling.apply(
-          values, [&](int set) { return columns[set % kWarpTiles]; },
-          [&](int set, int i) {
-            const float2 two = varying[token / 2 + set / kWarpTiles * 4];
-            return i < 2 ? two.x : two.y;
-          });
-      if (!epilogue_.only_bias) {
-        epilogue_.activate(values);
-        epilogue_.bound(values);
-      }
-      const ptx::SharedAddress buffer =
-          block_.shared + block_.plan.staging + (2 * warpgroup_ + turn_++ % 2) * kBufferBytes;
-      put(values, buffer + offset, is_narrow);
-      send(buffer, token, is_narrow);
+  /// A lone warp takes as long to test the options as to do the work. So the usual ones get loops
+  /// of their own, from a copy of the epilogue whose options the compiler knows.
+  __device__ __forceinline__ void store(const Sums& sums, const PatchScales<Shape>& scales) {
+    const Epilogue& given = block_.problem.epilogue;
+    const auto run_as = [&](DType dtype, Activation activation, bool rounds) NYBBLE_INLINED {
+      Epilogue known = given;
+      known.out.dtype = dtype;
+      known.activation = activation;
+      known.only_bias = activation == Activation::kIdentity;
+      known.scaling.rounds = rounds;
+      known.gate = Gate::kNone;
+      known.final_relu = false;
+      known.clamp = INFINITY;
+      if (!known.only_bias) known.scaling.x.rows.data = nullptr;
+      run(known, sums, scales);
+    };
+    switch (block_.params.staging) {
+      case Staging::kFloat16: return run_as(DType::kFloat16, Activation::kIdentity, false);
+      case Staging::kBFloat16: return run_as(DType::kBFloat16, Activation::kIdentity, false);
+      case Staging::kFeedForward:
+        if constexpr (sums_integers(Shape::kScheme)) {
+          const auto with = [&](Activation activation) NYBBLE_INLINED {
+            given.scaling.rounds ? run_as(DType::kInt8, activation, true)
+                                 : run_as(DType::kInt8, activation, false);
+          };
+          return given.activation == Activation::kGelu ? with(Activation::kGelu)
+                                                       : with(Activation::kGeluTanh);
+        }
+      default: return run(given, sums, scales);
     }
   }
 
@@ -71,10 +71,46 @@ class StagedStore {
   }
 
  private:
+  __device__ __forceinline__ void run(const Epilogue& epilogue, const Sums& sums,
+                                      const PatchScales<Shape>& scales) {
+    Scaling::Columns columns[kWarpTiles];
+#pragma unroll
+    for (int tile = 0; tile < kWarpTiles; ++tile) {
+      const Scaling::Columns& four = scales.columns[(warp_ * kWarpTiles + tile) * 4 + lane_ / 8];
+      for (int i = 0; i < Epilogue::kWidth; ++i) {
+        columns[tile].scales[i] = four.scales[lane_ / 4 % 2 * 2 + i % 2];
+        columns[tile].biases[i] = four.biases[lane_ / 4 % 2 * 2 + i % 2];
+      }
+    }
+    const bool is_narrow = epilogue.out.dtype == DType::kInt8 || epilogue.gate != Gate::kNone;
+    const int offset = is_narrow ? narrow_offset() : wide_offset();
+    const auto* varying = reinterpret_cast<const float2*>(scales.varying) + lane_ % 4;
+#pragma unroll 1
+    for (unsigned token = 0; token < task_.tokens.count; token += kTokens) {
+      const int passes_before = is_narrow ? token / kTokens % kNarrowPasses : 0;
+      if (is_narrow && passes_before == 0) take_buffer();
+      Values values;
+      select(values, sums, token);
+      epilogue.scaling.apply(
+          values, [&](int set) { return columns[set % kWarpTiles]; },
+          [&](int set, int i) {
+            const float2 two = varying[token / 2 + set / kWarpTiles * 4];
+            return i < 2 ? two.x : two.y;
+          });
+      if (!epilogue.only_bias) {
+        epilogue.activate(values);
+        epilogue.bound(values);
+      }
+      if (!is_narrow) take_buffer();
+      put(epilogue, values, buffer() + passes_before * kBufferBytes / 2 + offset, is_narrow);
+      if (!is_narrow || passes_before == kNarrowPasses - 1 || token + kTokens >= task_.tokens.count)
+        send(token - passes_before * kTokens, is_narrow);
+    }
+  }
+
   // Registers cannot be indexed, so each place is tested for in turn.
   template <int kFirst = 0, int kCount = kGroups / kStep>
-  __device__ __forceinline__ static void select(Values& values, const typename Shape::Sums& sums,
-                                                int token) {
+  __device__ __forceinline__ static void select(Values& values, const Sums& sums, int token) {
     if constexpr (kCount > 1) {
       constexpr int kMiddle = kFirst + kCount / 2;
       token < kMiddle* kTokens ? select<kFirst, kCount / 2>(values, sums, token)
@@ -93,14 +129,14 @@ class StagedStore {
   // of one of four sets. With two, it has a word of its own in each row.
 
   __device__ int narrow_offset() const {
-    const int set = lane_ / 8;
-    const int offset = (set / kWarpTiles * kMmaTokens + lane_ % 8) * kCols +
-                       (warp_ % 4 * kWarpTiles + set % kWarpTiles) * 16;
+    const unsigned set = lane_ / 8;
+    const unsigned offset = (set / kWarpTiles * kMmaTokens + lane_ % 8) * kCols +
+                            (warp_ % 4 * kWarpTiles + set % kWarpTiles) * 16;
     return offset ^ offset / kSlabRowBytes % (kCols / 16) * 16;
   }
 
   __device__ int wide_offset() const {
-    const int byte = warp_ % 4 * kWarpTiles * 32 + lane_ / 4 * 4;
+    const unsigned byte = warp_ % 4 * kWarpTiles * 32 + lane_ / 4 * 4;
     return slab_offset(byte / kSlabRowBytes * kTokens + lane_ % 4 * 2, byte % kSlabRowBytes);
   }
 
@@ -112,13 +148,13 @@ class StagedStore {
                                   {word(set), word(set + 1), word(set + 2), word(set + 3)});
   }
 
-  __device__ __forceinline__ void put(Values& values, ptx::SharedAddress first,
-                                      bool is_narrow) const {
-    if (epilogue_.out.dtype == DType::kInt8) {
-      epilogue_.to_steps(values);
+  __device__ __forceinline__ void put(const Epilogue& epilogue, Values& values,
+                                      ptx::SharedAddress first, bool is_narrow) const {
+    if (epilogue.out.dtype == DType::kInt8) {
+      epilogue.to_steps(values);
       return put_narrow(first, [&](int set) { return Int8::quad(values[set]); });
     }
-    dispatch_half(epilogue_.out.dtype, [&]<class T>() {
+    dispatch_half(epilogue.out.dtype, [&]<class T>() {
       if (is_narrow)
         return put_narrow(first, [&](int set) { return T::pair(values[set][0], values[set][1]); });
 #pragma unroll
@@ -133,30 +169,40 @@ class StagedStore {
     });
   }
 
-  // Past the barrier, this buffer is full and the other one is free.
-  __device__ __forceinline__ void send(ptx::SharedAddress buffer, int token, bool is_narrow) const {
+  __device__ ptx::SharedAddress buffer() const {
+    return block_.shared + block_.plan.staging + (2 * warpgroup_ + turn_ % 2) * kBufferBytes;
+  }
+
+  __device__ void meet() const { ptx::named_barrier(1 + Shape::kCrews + warpgroup_, 128); }
+
+  // A copy may wait long behind those that fill the ring, so the last one need not have ended.
+  __device__ __forceinline__ void take_buffer() {
+    ++turn_;
+    cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<1>{});
+    meet();
+  }
+
+  __device__ __forceinline__ void send(int token, bool is_narrow) const {
     ptx::fence_async_proxy();
-    drain();
-    ptx::named_barrier(1 + Shape::kCrews + warpgroup_, 128);
+    meet();
     if (warp_ % 4 == 0 && ptx::elect_one()) {
       const CUtensorMap* map =
           &block_.params.out_maps[task_.tokens.first + task_.tokens.count == block_.problem.m];
       const int col = task_.tiles.first * kTileRows + warp_ / 4 * kCols;
       const int row = task_.tokens.first + token;
-      ptx::store_tensor(map, {is_narrow ? col : 2 * col, row}, buffer);
+      ptx::store_tensor(map, {is_narrow ? col : 2 * col, row}, buffer());
       if (kWarpTiles == 2 && !is_narrow)
-        ptx::store_tensor(map, {2 * col + kSlabRowBytes, row}, buffer + kBufferBytes / 2);
+        ptx::store_tensor(map, {2 * col + kSlabRowBytes, row}, buffer() + kBufferBytes / 2);
       cuda::ptx::cp_async_bulk_commit_group();
     }
     __syncwarp();
   }
 
   const BatchBlock<Shape>& block_;
-  const Epilogue& epilogue_ = block_.problem.epilogue;
   const Task& task_;
-  int warp_;
+  unsigned warp_;
   int warpgroup_;
-  int& turn_;
+  unsigned& turn_;
   unsigned lane_ = ptx::fresh_lane();
 };
 

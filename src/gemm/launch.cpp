@@ -26,6 +26,19 @@ CUtensorMap map_weight(const WeightOperand& weight, int box_tiles) {
                           {weight.n / halves, row_bytes, box_tiles * kTileRows / halves}});
 }
 
+Staging staging_of(const Epilogue& epilogue) {
+  const DType dtype = epilogue.out.dtype;
+  if (dtype != DType::kInt8) {
+    if (!epilogue.only_bias || epilogue.scaling.rounds) return Staging::kGeneral;
+    return dtype == DType::kFloat16 ? Staging::kFloat16 : Staging::kBFloat16;
+  }
+  const bool is_gelu =
+      epilogue.activation == Activation::kGelu || epilogue.activation == Activation::kGeluTanh;
+  const bool is_bounded = epilogue.final_relu || epilogue.clamp < INFINITY;
+  return is_gelu && !is_bounded && !epilogue.scaling.x.varies() ? Staging::kFeedForward
+                                                                : Staging::kGeneral;
+}
+
 void prepare_batch(Params<BatchPlan>& params) {
   params.plan.prepare();
   const Epilogue& epilogue = params.problem.epilogue;
@@ -38,11 +51,12 @@ void prepare_batch(Params<BatchPlan>& params) {
       row_bytes % 16 != 0 || !suits_copies(out.data, size * out.stride, row_bytes))
     return;
 
-  params.staging = sum_bytes == 1 ? Staging::kNarrow : Staging::kWide;
+  params.staging = staging_of(epilogue);
   const int box_bytes = std::min(4 * patch.warp_tiles * kTileRows * sum_bytes, kSlabRowBytes);
   const auto map = [&](int64_t rows) {
     return make_tensor_map(
-        out.data, 1, {{row_bytes, 1, box_bytes}, {rows, size * out.stride, patch.staged_tokens()}});
+        out.data, 1,
+        {{row_bytes, 1, box_bytes}, {rows, size * out.stride, patch.boxed_tokens(sum_bytes == 1)}});
   };
   const int64_t m = params.problem.m;
   params.out_maps[1] = map(m);

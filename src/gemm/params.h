@@ -13,8 +13,14 @@ enum class XCopy {
   kAllSlabs,  ///< Also, k is whole slabs. Its map is [128][m][slabs], and one copy fills a slot.
 };
 
-/// Whether the batch kernel stores through shared memory, and with how many bytes for each sum.
-enum class Staging { kNone, kNarrow, kWide };
+/// Whether the batch kernel stores through shared memory, and with which of its loops.
+enum class Staging {
+  kNone,
+  kGeneral,
+  kFloat16,      ///< With no step but a bias.
+  kBFloat16,     ///< Likewise.
+  kFeedForward,  ///< One scale for x, a GELU, and int8 results.
+};
 
 template <class Plan>
 struct CommonParams {

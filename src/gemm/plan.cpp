@@ -14,7 +14,9 @@ bool suits_hopper_kernels(const WeightForm& weight, const GpuInfo& gpu) {
 }
 
 template <class Visit>
-void for_each_hopper_plan(const Layout& layout, int64_t m, const GpuInfo& gpu, const Visit& visit) {
+void for_each_hopper_plan(const WeightForm& weight, int64_t m, const GpuInfo& gpu,
+                          const Visit& visit) {
+  const Layout& layout = weight.layout;
   bool found = false;
   for (const int split_k : {1, 2, 8}) {
     if (m > kTeamedTokens || (split_k > 2 && layout.tiles > gpu.sms)) break;  // Pairs fill the GPU.
@@ -32,11 +34,11 @@ void for_each_hopper_plan(const Layout& layout, int64_t m, const GpuInfo& gpu, c
         std::min<int64_t>(m, layout.takes_bytes() ? 1024 : 512))
       continue;  // Weights would be decoded too often.
     for (int split_k = 2; split_k <= kMaxCluster; ++split_k) {
-      if (!visit(make_batch_plan({patch, split_k}, layout, m, gpu))) break;
+      if (!visit(make_batch_plan({patch, split_k}, weight, m, gpu))) break;
     }
     for (const Sharing sharing : {Sharing::kNone, Sharing::kX, Sharing::kWeights}) {
       for (int helpers = 0; helpers <= (m > kTeamedTokens ? kMaxHelpers : 0); ++helpers) {
-        if (!visit(make_batch_plan({patch, 1, helpers, sharing}, layout, m, gpu))) break;
+        if (!visit(make_batch_plan({patch, 1, helpers, sharing}, weight, m, gpu))) break;
       }
     }
   }
@@ -49,7 +51,7 @@ void for_each_plan(const WeightForm& weight, int64_t m, const GpuInfo& gpu, cons
     return plan.has_value();
   };
   if (suits_hopper_kernels(weight, gpu)) {
-    for_each_hopper_plan(weight.layout, m, gpu, visit);
+    for_each_hopper_plan(weight, m, gpu, visit);
   } else if (weight.layout.is_dense()) {
     take(make_strip_plan(weight, m, gpu));
   } else {

@@ -47,8 +47,9 @@ struct WeightForm {
   Layout layout;  ///< An unquantized weight has 16 or 32 bits, and no params.
   int n = 0;
   int k = 0;
-  bool is_direct = true;    ///< Whether copy engines can read it as it lies.
-  bool suits_blas = false;  ///< Whether it is a matrix that cuBLASLt takes.
+  bool is_direct = true;           ///< Whether copy engines can read it as it lies.
+  bool suits_blas = false;         ///< Whether it is a matrix that cuBLASLt takes.
+  bool has_long_epilogue = false;  ///< Whether it is the first of an int8 feed-forward layer.
 
   static constexpr WeightForm of(const WeightSpec& spec) {
     return {Layout::of(spec), static_cast<int>(spec.n), static_cast<int>(spec.k)};

@@ -29,7 +29,9 @@ struct Scaling {
   int n = 0;
   bool halves = false;  ///< Whether sums `2j` and `2j + 1` have biases `j` and `j + n / 2`.
 
-  /// If not 0, the scaled sums count steps of this size, and are rounded to int8 before the bias.
+  /// Whether the scaled sums count steps of the size below, and are rounded to int8 before the
+  /// bias.
+  bool rounds = false;
   float step = 0;
 
   /// A sum that does not exist gets the last one's. No branch comes between the loads.
@@ -71,7 +73,7 @@ struct Scaling {
       }
     };
     if (x.varies()) update([&](float sum, int set, int i) { return sum * varying(set, i); });
-    if (step == 0) {
+    if (!rounds) {
       return update([&](float sum, int set, int i) {
         return fmaf(sum, columns(set).scales[i], columns(set).biases[i]);
       });

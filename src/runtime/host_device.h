@@ -17,6 +17,9 @@
 #define NYBBLE_ANY_CALLER
 #endif
 
+/// For a long lambda in a kernel. After a call, ptxas would wait for every wgmma in turn.
+#define NYBBLE_INLINED __attribute__((always_inline))
+
 namespace nybble {
 
 template <class Int>
