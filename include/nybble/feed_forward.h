@@ -64,9 +64,21 @@ struct FloatFeedForward {
   Activation activation = Activation::kGelu;
 };
 
-/// The largest magnitudes that the layer has on `x`, `[m, hidden]`. Waits for `stream`.
-FeedForwardRanges calibrate(const FloatFeedForward& layer, const TensorView& x,
-                            const Allocator& allocator, Stream stream = nullptr);
+/// Finds the ranges for `layer`, whose weights were quantized from `source`, on `x`, `[m, hidden]`.
+/// Waits for `stream`.
+///
+/// They are the largest magnitudes there. With `clip` they are narrower where that takes 40% off
+/// the mean over the tokens of the relative squared error, as it does when a few tokens have
+/// outliers.
+FeedForwardRanges calibrate(const FeedForwardLayer& layer, const FloatFeedForward& source,
+                            const TensorView& x, bool clip, const Allocator& allocator,
+                            Stream stream = nullptr);
+
+struct FromFloatOptions {
+  int mode = 1;
+  bool sparse = false;  ///< Prunes by magnitude.
+  bool clip = true;     ///< As for `calibrate`.
+};
 
 struct ScratchOptions {
   int64_t max_tokens = 0;  ///< If not 0, a call with more is refused.
@@ -84,9 +96,9 @@ class Int8FeedForward {
   Int8FeedForward(const FeedForwardLayer& layer, Allocator allocator, ScratchOptions options = {});
 
   /// Quantizes the weights, into memory from `allocator`, and calibrates. The biases stay the
-  /// caller's. `sparse` prunes by magnitude. Waits for `stream`.
+  /// caller's. Waits for `stream`.
   static Int8FeedForward from_float(const FloatFeedForward& layer, const TensorView& calibration,
-                                    int mode, bool sparse, Allocator allocator,
+                                    FromFloatOptions how, Allocator allocator,
                                     ScratchOptions options = {}, Stream stream = nullptr);
 
   /// As `feed_forward`.

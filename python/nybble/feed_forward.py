@@ -94,12 +94,14 @@ class Int8FeedForward(nn.Module):
         mode: int = 1,
         sparse: bool = False,
         *,
+        clip: bool = True,
         max_tokens: int | None = None,
         keep_scratch: bool = False,
     ) -> Self:
         """Quantizes weights shaped as in `nn.Linear`, with the ranges that `calibration` reaches.
 
-        `calibration` is `[..., hidden]`. `sparse` prunes by magnitude first.
+        `calibration` is `[..., hidden]`. `sparse` prunes by magnitude first. With `clip`,
+        outliers are left out of the ranges where that takes 40% off the error on `calibration`.
         """
         layer = cls.__new__(cls)
         layer._configure(b1, b2, activation, mode, sparse, max_tokens, keep_scratch)
@@ -113,10 +115,11 @@ class Int8FeedForward(nn.Module):
         )
         if sparse:
             w1, w2 = first.dequantize(), second.dequantize()
-        floats = (
-            None if t is None else t.detach().float() for t in (calibration, w1, layer.b1, w2)
-        )
-        layer._set(first, second, Ranges(*ops.calibrate(*floats, ACTIVATIONS.index(activation))))
+        floats = (t.detach().float() for t in (calibration, w1, w2))
+        bias = None if layer.b1 is None else layer.b1.float()
+        integers = layer._integers(first, second)
+        ranges = ops.calibrate(*floats, first._packed, bias, second._packed, integers, clip)
+        layer._set(first, second, Ranges(*ranges))
         return layer
 
     def _configure(
@@ -149,8 +152,11 @@ class Int8FeedForward(nn.Module):
         except (ValueError, RuntimeError) as error:
             raise type(error)(f"{name}: {error}") from None
 
+    def _integers(self, w1: Weight, w2: Weight) -> tuple[int, ...]:
+        return self.mode, ACTIVATIONS.index(self.activation), *w1._fields, *w2._fields
+
     def _set(self, w1: Weight, w2: Weight, ranges: Ranges) -> None:
-        integers = (self.mode, ACTIVATIONS.index(self.activation), *w1._fields, *w2._fields)
+        integers = self._integers(w1, w2)
         ops.check_feed_forward(w1._packed, self.b1, w2._packed, self.b2, integers, ranges)
         self.w1, self.w2, self.ranges = w1, w2, ranges
         self._constants = integers, tuple(ranges)

@@ -16,7 +16,9 @@ Operand = TypeVar("Operand", bound=torch.Tensor | Weight)
 _COLD_BYTES = 320 << 20  # Over six times an H100's L2.
 _MAX_COPIES = 256
 _REPLAYS = 7
-_REST_SECONDS = 0.1  # So that the power drawn for the last timing does not slow this one.
+# So that the power drawn for one timing does not slow the next, a rest follows it.
+_REST_SECONDS = 0.1
+_REST_RATIO = 10  # A short one gets only so many times its length.
 
 
 def cold_copies(nbytes: int) -> int:
@@ -43,7 +45,6 @@ def time_us(calls: Sequence[Call], device: torch.device) -> float:
             for call in sequence:
                 call()
             graph.capture_end()
-        time.sleep(_REST_SECONDS)
         start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         milliseconds = []
         for _ in range(1 + _REPLAYS):
@@ -52,6 +53,7 @@ def time_us(calls: Sequence[Call], device: torch.device) -> float:
             stop.record()
             stop.synchronize()
             milliseconds.append(start.elapsed_time(stop))
+    time.sleep(min(_REST_SECONDS, _REST_RATIO * sum(milliseconds) / 1e3))
     return float(median(milliseconds[1:])) * 1e3 / len(sequence)
 
 

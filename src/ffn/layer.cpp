@@ -14,9 +14,11 @@ Int8FeedForward::Int8FeedForward(const FeedForwardLayer& layer, Allocator alloca
 }
 
 Int8FeedForward Int8FeedForward::from_float(const FloatFeedForward& layer,
-                                            const TensorView& calibration, int mode, bool sparse,
+                                            const TensorView& calibration, FromFloatOptions how,
                                             Allocator allocator, ScratchOptions options,
                                             Stream stream) {
+  const int mode = how.mode;
+  const bool sparse = how.sparse;
   ffn::check_mode(mode, sparse);
   std::vector<std::shared_ptr<void>> weights;
   std::vector<std::shared_ptr<void>> pruned;
@@ -49,7 +51,7 @@ Int8FeedForward Int8FeedForward::from_float(const FloatFeedForward& layer,
   FloatFeedForward measured = layer;
   FeedForwardLayer result{mode,     layer.activation, convert(measured.w1), convert(measured.w2),
                           layer.b1, layer.b2};
-  result.ranges = calibrate(measured, calibration, allocator, stream);
+  result.ranges = calibrate(result, measured, calibration, how.clip, allocator, stream);
   Int8FeedForward made(result, std::move(allocator), options);
   made.weights_ = std::move(weights);
   return made;

@@ -43,9 +43,13 @@ void check_plan(const gemm::PortablePlan& plan, const Layout& layout, const GpuI
 }
 
 void check_plan(const gemm::BatchPlan& plan, const Layout& layout, const GpuInfo& gpu) {
-  const auto [patch, split_k, helpers] = plan.choice;
+  const auto [patch, split_k, helpers, sharing] = plan.choice;
   const gemm::LastWave& last = plan.last_wave;
-  EXPECT_GE(plan.patch_rows * patch.tiles(), layout.tiles);
+  EXPECT_GE(plan.patch_rows * patch.tiles() * (sharing == gemm::Sharing::kX ? 2 : 1), layout.tiles);
+  EXPECT_TRUE(split_k == 1 || sharing == gemm::Sharing::kNone);
+  EXPECT_TRUE(patch.crews == 1 || (split_k == 1 && helpers == 0));
+  EXPECT_LE(plan.inboxes.next(0, 0).barriers, plan.scales.data);
+  EXPECT_EQ(plan.staging % kSwizzleBytes, 0);
   EXPECT_EQ(plan.whole_patches + last.owners, int64_t{plan.patch_rows} * plan.token_ranges);
   EXPECT_LE(last.places(), plan.clusters);
   EXPECT_GE(last.helpers * last.share, last.owners * last.tail);
@@ -53,7 +57,7 @@ void check_plan(const gemm::BatchPlan& plan, const Layout& layout, const GpuInfo
   EXPECT_TRUE(last.owners == 0 || (split_k == 1 && plan.whole_patches % plan.clusters == 0));
   EXPECT_GE(plan.block_chunks[split_k - 1].count, 1);
   EXPECT_GE(plan.clusters, 1);
-  EXPECT_LE(plan.clusters * split_k, gpu.sms);
+  EXPECT_LE(plan.clusters * plan.choice.cluster(), gpu.sms);
   EXPECT_GE(plan.ring.slots, 2);
   EXPECT_EQ((plan.ring.data | plan.ring.slot_bytes) % kSwizzleBytes, 0);
   EXPECT_LE(plan.shared_bytes + kReservedSharedBytes, gpu.shared_bytes_per_sm);
@@ -73,6 +77,7 @@ void check_plan(const gemm::BlasPlan& /*plan*/, const Layout& layout, const GpuI
 std::vector<gemm::WeightForm> all_forms(int64_t n, int64_t k) {
   std::vector<gemm::WeightForm> forms;
   for (const WeightSpec& spec : all_formats(n, k)) forms.push_back(gemm::WeightForm::of(spec));
+  for (const WeightSpec& spec : byte_formats(n, k)) forms.push_back(gemm::WeightForm::of(spec));
   for (const int bits : {16, 32}) {
     for (const bool is_direct : {false, true})
       forms.push_back({Layout::dense(n, k, bits), forms[0].n, forms[0].k, is_direct, true});

@@ -185,6 +185,16 @@ std::vector<WeightSpec> all_formats(int64_t n, int64_t k) {
   return specs;
 }
 
+std::vector<WeightSpec> byte_formats(int64_t n, int64_t k) {
+  constexpr int kWhole = WeightSpec::kPerChannel;
+  return {
+      {.n = n, .k = k, .bits = 8, .group_size = kWhole, .inputs = Inputs::kInt8},
+      {.n = n, .k = k, .bits = 8, .group_size = kWhole, .inputs = Inputs::kInt8, .sparse = true},
+      {.n = n, .k = k, .bits = 8, .group_size = kWhole, .inputs = Inputs::kE4M3},
+      {.n = n, .k = k, .bits = 4, .group_size = 128, .inputs = Inputs::kInt8},
+      {.n = n, .k = k, .bits = 4, .group_size = 32, .inputs = Inputs::kInt8}};
+}
+
 std::string describe(const WeightSpec& spec) {
   return concat(spec.n, " x ", spec.k, ", ", spec.bits, " bits, group ", spec.group_size,
                 spec.has_zeros ? ", zeros, " : ", ", spec.dtype);

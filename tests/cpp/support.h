@@ -115,6 +115,9 @@ class RandomCall {
 /// Every format of an `[n, k]` weight.
 std::vector<WeightSpec> all_formats(int64_t n, int64_t k);
 
+/// Those for 8-bit activations, in bf16.
+std::vector<WeightSpec> byte_formats(int64_t n, int64_t k);
+
 std::string describe(const WeightSpec& spec);
 
 }  // namespace nybble::test

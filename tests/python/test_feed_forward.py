@@ -155,6 +155,21 @@ def test_from_float(device, mode, sparse):
     assert (layer(x) - b2 - second).norm() / second.norm() < 0.04
 
 
+@pytest.mark.parametrize("mode", [1, 2])
+def test_a_few_outliers_are_left_out_of_the_ranges(device, mode):
+    w1, b1, w2, b2 = float_layer(device)
+    x = torch.randn(3000, 64, device=device)
+    x[::1500] *= 20
+    exact = functional.gelu(x @ w1.T + b1) @ w2.T + b2
+    clipped, whole = (
+        nybble.Int8FeedForward.from_float(w1, b1, w2, b2, x, mode=mode, clip=clip)
+        for clip in (True, False)
+    )
+    assert clipped.ranges.hidden < whole.ranges.hidden / 2
+    assert whole.ranges.x == x.abs().max()
+    assert (clipped(x) - exact).abs().median() < (whole(x) - exact).abs().median() / 2
+
+
 def test_scratch_is_kept_as_asked(device):
     case, x = Case(device), random_int8(50, 96, device=device)
     freed, kept, limited = (

@@ -10,6 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import nybble
 from attention_cases import E4M3, Batch
+from byte_cases import FORMS, assert_right, byte_weight, byte_x
 from nybble._native import backend
 from reference import assert_within_a_rounding, poisoned, random_weight
 
@@ -41,13 +42,26 @@ def weights(gpu):
         yield w, w.double()
 
 
+def plans_of_each_kind(m, w):
+    """One plan for each kernel and size of patch."""
+    plans = enumerate(nybble.linear_plans(m, w))
+    return {re.sub(r" (?!tokens|rows)\w+=\d+", "", text): index for index, text in plans}.values()
+
+
 def run_everything(gpu):
+    forms = [*((form, 128) for form in FORMS), ("w4a8", 32)]
+    for (form, group_size), m in product(forms, [5, 16, 30, 250]):
+        w, values = byte_weight(form, 500, 1000, gpu, group_size=group_size)
+        codes, scales, x = byte_x(w, m)
+        for plan in plans_of_each_kind(m, w):
+            assert_right(nybble.linear(codes, w, x_scale=scales, plan=plan), w, x, values)
+    for dtype in [*HALVES, torch.float32]:
+        codes, scales = nybble.quantize_activations(x.to(dtype))
+        assert ((codes * scales - x.to(dtype)).abs() <= 0.501 * scales).all()
+
     for (w, values), m in product(weights(gpu), [5, 16, 30, 100, 250]):
         x = torch.randn(m, w.shape[1], dtype=w.dtype, device=gpu)
-        # One plan for each kernel and size of patch.
-        plans = enumerate(nybble.linear_plans(m, w))
-        kinds = {re.sub(r" (?!tokens|rows)\w+=\d+", "", text): index for index, text in plans}
-        for plan in kinds.values():
+        for plan in plans_of_each_kind(m, w):
             y = nybble.linear(x, w, out=poisoned(m, len(values), like=w), plan=plan)
             assert_within_a_rounding(y, x, values)
 

@@ -98,7 +98,7 @@ def with_value(tensor, value):
         (lambda w: {"weight": w[:0]}, r"shape \[0, 64\], but each side must be from 1 to"),
         (lambda w: {"weight": w[:1, :1].expand(1, 2**24 + 1)}, "must be from 1 to 16777216"),
         (lambda w: {"weight": w.double()}, "dtype of weight is torch.float64"),
-        (lambda w: {"scheme": "w3a16"}, "scheme is 'w3a16', but must be 'w4a16' or 'w8a16'"),
+        (lambda w: {"scheme": "w3a16"}, "scheme is 'w3a16', but must be 'w4a16', 'w8a16'"),
         (lambda w: {"group_size": 48}, "group_size is 48, but must be 32, 64, 128, None"),
         (lambda w: {"group_size": 0}, "group_size is 0"),
         (lambda w: {"dtype": torch.float32}, "dtype is torch.float32"),

@@ -50,19 +50,21 @@ Tensor feed_forward_op(const Tensor& x, const Tensor& w1, const std::optional<Te
   return out;
 }
 
-Numbers calibrate_op(const Tensor& x, const Tensor& w1, const std::optional<Tensor>& b1,
-                     const Tensor& w2, int64_t activation) {
+// All but the packed weights are float32.
+Numbers calibrate_op(const Tensor& x, const Tensor& values1, const Tensor& values2,
+                     const Tensor& w1, const std::optional<Tensor>& b1, const Tensor& w2,
+                     const Integers& integers, bool clip) {
+  const FeedForwardLayer layer = to_layer(w1, b1, w2, std::nullopt, integers, Numbers(6));
   const Input input = Input::of("Int8FeedForward: calibration", x);
   const Device device = input.view.device;
   const auto allocator = [device](int64_t bytes, Stream /*stream*/) {
     const auto tensor = std::make_shared<Tensor>(allocate({bytes}, DType::kUInt8, device));
     return std::shared_ptr<void>(tensor, tensor->data_ptr());
   };
-  const FeedForwardRanges ranges = calibrate({.w1 = to_view("w1", w1),
-                                              .b1 = to_view("b1", b1),
-                                              .w2 = to_view("w2", w2),
-                                              .activation = static_cast<Activation>(activation)},
-                                             input.view, allocator, current_stream(device));
+  const FloatFeedForward source{
+      to_view("w1", values1), layer.b1, to_view("w2", values2), {}, layer.activation};
+  const FeedForwardRanges ranges =
+      calibrate(layer, source, input.view, clip, allocator, current_stream(device));
   return {ranges.x, ranges.hidden, ranges.first, ranges.second, ranges.w1, ranges.w2};
 }
 
@@ -75,7 +77,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nybble, library) {
   library.def(
       "feed_forward(Tensor x, Tensor w1, Tensor? b1, Tensor w2, Tensor? b2, int[] integers, "
       "float[] ranges, Tensor(a!)? scratch) -> Tensor");
-  library.def("calibrate(Tensor x, Tensor w1, Tensor? b1, Tensor w2, int activation) -> float[]");
+  library.def(
+      "calibrate(Tensor x, Tensor values1, Tensor values2, Tensor w1, Tensor? b1, Tensor w2, int[] "
+      "integers, bool clip) -> float[]");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(nybble, CompositeExplicitAutograd, library) {
