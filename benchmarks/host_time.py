@@ -27,6 +27,8 @@ def main() -> None:
     dense = torch.randn(4096, 4096, dtype=torch.bfloat16, device="cuda")
     w = nybble.quantize(dense)
     x, out = dense[:1].clone(), dense[:1].clone()
+    bytes_w = nybble.quantize(dense, "w8a8")
+    ffn = nybble.Int8FeedForward.from_float(dense, None, dense, None, dense[:64])
     cache = dense.view(256, 64, 8, 128)
     q, lens = x.view(1, 1, 32, 128), torch.full((1,), 1024, dtype=torch.int32, device="cuda")
     table = torch.arange(16, dtype=torch.int32, device="cuda")[None]
@@ -36,6 +38,8 @@ def main() -> None:
         "F.linear": lambda: torch.nn.functional.linear(x, dense),
         "nybble.linear": lambda: nybble.linear(x, w),
         "nybble.linear(out=)": lambda: nybble.linear(x, w, out=out),
+        "nybble.linear, w8a8": lambda: nybble.linear(x, bytes_w),
+        "Int8FeedForward": lambda: ffn(x),
         "nybble.attention": lambda: nybble.attention(
             q, cache, cache, kv_lens=lens, page_table=table
         ),

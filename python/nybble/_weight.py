@@ -42,7 +42,7 @@ class Weight:
         Without a `scheme`, the weight is for 16-bit activations, and defaults to 4 bits in groups of
         128. "w8a8" also takes int8 codes, and "fp8" takes e4m3 or its bits. `sparse` codes must be 2:4.
         """
-        check_choice("bits", bits, (4, 8, None))
+        check_choice("bits", 4 if bits is None else bits, (4, 8))
         if scheme is None:
             scheme, group_size = f"w{bits or 4}a16", 128 if group_size == "default" else group_size
         chosen = Scheme.named(scheme, group_size, zeros is None, sparse)

@@ -113,22 +113,25 @@ class BatchStore {
   __device__ __forceinline__ void finish_scaled(Sum (&values)[kFewSets][4], int first,
                                                 const PatchScales<Shape>& scales) const {
     const auto at = places(first, split_k_);
+    const auto columns_of = [&](int set) {
+      return scales.columns[(warp_ * kWarpTiles + set % kWarpTiles) * 4 + lane_ / 8];
+    };
+    const auto varying_of = [&](int set, int /*i*/) {
+      return scales.varying[lane_token(0) + min(first * kMmaTokens + at.tokens_on(set),
+                                                Shape::kTokens - kMmaTokens)];
+    };
     if (epilogue_.vectors) {
       Scaling::Columns columns[kWarpTiles];
 #pragma unroll
-      for (int tile = 0; tile < kWarpTiles; ++tile)
-        columns[tile] = scales.columns[(warp_ * kWarpTiles + tile) * 4 + lane_ / 8];
+      for (int tile = 0; tile < kWarpTiles; ++tile) columns[tile] = columns_of(tile);
       return epilogue_.finish_scaled<true>(
-          values, at, [&](int set) { return columns[set % kWarpTiles]; },
-          [&](int set, int /*i*/) {
-            return scales.varying[lane_token(0) + min(first * kMmaTokens + at.tokens_on(set),
-                                                      Shape::kTokens - kMmaTokens)];
-          });
+          values, at, [&](int set) { return columns[set % kWarpTiles]; }, varying_of);
     }
 #pragma unroll 1
     for (int set = 0; set < kFewSets; ++set) {
       if (at.exists(set))
-        epilogue_.finish_scaled(at.token + at.tokens_on(set), at.col_of(set), values[0]);
+        epilogue_.finish_scaled(at.token + at.tokens_on(set), at.col_of(set), values[0],
+                                columns_of(set), varying_of(set, 0));
 #pragma unroll
       for (int i = 4; i < 4 * kFewSets; ++i) values[i / 4 - 1][i % 4] = values[i / 4][i % 4];
     }

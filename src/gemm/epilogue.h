@@ -136,9 +136,12 @@ struct Epilogue {
 
   template <class Sum>
   NYBBLE_HD void finish_scaled(int64_t token, int col, const Sum (&sums)[kWidth]) const {
-    if (col >= n) return;
-    const float varying = scaling.x.varying(token);
-    const Scaling::Columns columns = scaling.columns(col);
+    if (col < n) finish_scaled(token, col, sums, scaling.columns(col), scaling.x.varying(token));
+  }
+
+  template <class Sum>
+  NYBBLE_HD void finish_scaled(int64_t token, int col, const Sum (&sums)[kWidth],
+                               const Scaling::Columns& columns, float varying) const {
     finish_scaled<false, Sum, 1>(
         {{sums[0], sums[1], sums[2], sums[3]}}, Places<1>{token, col},
         [&](int /*set*/) { return columns; }, [&](int /*set*/, int /*i*/) { return varying; });

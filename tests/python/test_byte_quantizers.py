@@ -19,8 +19,8 @@ def rounded(steps, scheme):
 
 @given(
     scheme=st.sampled_from(list(TOPS)),
-    m=st.integers(1, 5) | st.just(3000),
-    k=st.integers(1, 300) | st.sampled_from([1024, 4104]),
+    m=st.integers(1, 5) | st.sampled_from([20, 300]),
+    k=st.integers(1, 300) | st.sampled_from([1024, 4104, 40000]),
     dtype=st.sampled_from(FLOATS),
     offset=st.sampled_from([0, 1, 8]),
     size=st.sampled_from([1e-3, 1, 1e3]),

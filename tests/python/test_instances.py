@@ -55,9 +55,10 @@ def run_everything(gpu):
         codes, scales, x = byte_x(w, m)
         for plan in plans_of_each_kind(m, w):
             assert_right(nybble.linear(codes, w, x_scale=scales, plan=plan), w, x, values)
-    for dtype in [*HALVES, torch.float32]:
-        codes, scales = nybble.quantize_activations(x.to(dtype))
-        assert ((codes * scales - x.to(dtype)).abs() <= 0.501 * scales).all()
+    for dtype, m in product([*HALVES, torch.float32], [5, 30]):
+        x = torch.randn(m, 1000, dtype=dtype, device=gpu)
+        codes, scales = nybble.quantize_activations(x)
+        assert ((codes * scales - x).abs() <= 0.501 * scales).all()
 
     for (w, values), m in product(weights(gpu), [5, 16, 30, 100, 250]):
         x = torch.randn(m, w.shape[1], dtype=w.dtype, device=gpu)
