@@ -64,11 +64,11 @@ __device__ __forceinline__ void make_weights(const Params<MlaPlan>& params,
           constexpr int kSlabs = MlaPlan::kSlabs / MlaPlan::kTileSlots;
           float scores[MlaPlan::kKeys / 2];
           const RingSlot tile = tiles.take_full();
-          start_scores<T, kSlabs>(scores, queries.data, tile.data);
+          start_scores<T, kSlabs * kSlabCols>(scores, queries.data, tile.data);
 #pragma unroll
           for (int i = 1; i < MlaPlan::kTileSlots; ++i)
-            start_scores<T, kSlabs, 1>(scores, queries.data + i * kSlabs * kGroupSlabBytes,
-                                       tiles.take_full().data);
+            start_scores<T, kSlabs * kSlabCols, 1>(
+                scores, queries.data + i * kSlabs * kGroupSlabBytes, tiles.take_full().data);
           ptx::wgmma_wait<0>();
           ptx::wgmma_hold(scores);
           queries.release(left == 1);
@@ -155,7 +155,10 @@ __device__ __forceinline__ void add_values(const Params<MlaPlan>& params, ptx::S
           if (place < 0) {
             const Query query =
                 params.problem.query(sequence, kv_head, rows.first + min(row, rows.count - 1));
-            return store_row<T>(params.problem, sums, query, row < rows.count, own, half * kCols);
+            const Output& output = params.problem.output;
+            const OutputRow target(params.problem, query, row < rows.count, own, half * kCols);
+            return OutputRow::has_format<T>(output) ? target.store_as<T>(output, sums)
+                                                    : target.store(output, sums);
           }
           LaneQuad(own.unit).store(
               reinterpret_cast<Float32*>(params.store.sums(place, row)) + half * kCols, sums,

@@ -4,7 +4,7 @@
 #include "attention/params.h"
 #include "attention/tile_feed.cuh"
 #include "attention/warpgroup.cuh"
-#include "attention/widening_ring.cuh"
+#include "attention/widening.cuh"
 #include "device/warp.cuh"
 
 namespace nybble::attn {
@@ -14,6 +14,7 @@ namespace nybble::attn {
 struct Unit {
   KeyRun run;
   Range rows;
+  Range certain;  ///< Keys that all the rows see.
 
   /// One warpgroup's rows. There may be none.
   __device__ Range rows_of(int group) const {
@@ -55,7 +56,7 @@ __device__ __forceinline__ Unit unit_at(const Problem& problem, const PrefillPla
   const Range unit_rows{row, min(PrefillPlan::kRows, rows - row)};
   const int kv_head = section * plan.section_heads.value() + index % plan.section_heads;
   return {KeyRun::of(sequence, kv_head, problem.keys_of(sequence, unit_rows), Shape::kTileShift),
-          unit_rows};
+          unit_rows, problem.certain_keys_of(sequence, unit_rows)};
 }
 
 /// Finds the block's units and tells the other warps. Then it calls `function(unit)`.
@@ -116,29 +117,38 @@ __device__ __forceinline__ void feed_queries(const Params<PrefillPlan>& params,
   ptx::wait_for_previous_kernel();
 }
 
-template <class Shape, int kCols>
+template <class Shape, int kCols, bool kWidens>
 __device__ __forceinline__ void feed_tiles(const Params<PrefillPlan>& params,
                                            ptx::SharedAddress shared, const Cache& cache,
                                            const TileCopy& copy, const RingLayout& layout,
                                            const RingLayout& landings) {
-  using Widening = WideningRing<Shape::kTileKeys, kCols>;
-  constexpr bool kNarrow = Shape::kNarrow;
-  TileFeed<typename Shape::Kv, Shape::kTileKeys,
-           kNarrow ? Widening::kNarrowSlabs : kCols / kSlabCols, !kNarrow>
-      feed(cache, copy, false);
-  RingCursor ring = RingCursor::all_free(shared, layout);
-  Widening widening(shared, layout, landings);
+  using Kv = typename Shape::Kv;
+  constexpr int kKeys = Shape::kTileKeys;
+  TileFeed<Kv, kKeys, ceil_div<int>(kCols * sizeof(Kv), kSlabRowBytes), !kWidens> feed(cache, copy,
+                                                                                       false);
+  LandingRing ring(shared, layout, kWidens ? landings : layout);
   for_each_unit(shared, params.plan, [&](const Unit& unit, int tiles) {
     const KeyRun run = unit.run;
     feed.open(run);
     ptx::wait_for_previous_kernel();
-    const int page = feed.look_up(run, run.first_key);
-    if constexpr (kNarrow) {
-      feed.copy_run(run, tiles, page, widening, Widening::kOffset);
-      widening.widen_all_but(0);
-    } else {
-      feed.copy_run(run, tiles, page, ring, 0);
-    }
+    const int page = feed.look_up(run, run.first_key + (tiles - 1) * kKeys);
+    feed.template copy_run<true>(run, tiles, page, ring,
+                                 kWidens ? kLandingOffset<kKeys, kCols> : 0);
+  });
+}
+
+/// `warp` is one of four. The first take the values, and any others the keys.
+template <class Shape>
+__device__ __forceinline__ void widen_tiles(const PrefillPlan& plan, ptx::SharedAddress shared,
+                                            int warp) {
+  static_assert(Shape::kD == Shape::kCols);
+  constexpr int kWarps = Shape::kWidenersARing;
+  const bool has_values = warp < kWarps;
+  Widener<Shape::kTileKeys, Shape::kCols, kWarps> widener(
+      shared, has_values ? plan.values : plan.keys, plan.landings[has_values], warp % kWarps);
+  for_each_unit(shared, plan, [&](const Unit& /*unit*/, int tiles) {
+#pragma unroll 1
+    for (; tiles > 0; --tiles) widener.widen_next();
   });
 }
 

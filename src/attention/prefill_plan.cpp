@@ -43,11 +43,14 @@ PrefillPlan PrefillPlan::of(const Problem& problem, const GpuInfo& gpu, int fewe
   plan.sections = problem.kv_heads / heads;
 
   const auto sizes = PrefillSizes::of(problem);
-  const int slots = sizes.d <= 128 ? 3 : 2;
-  const int q_slots = sizes.d == 64 ? 2 : 1;
-  plan.keys = {.slots = slots, .slot_bytes = sizes.tile_keys() * sizes.d * 2};
-  plan.values = plan.keys.next(slots, sizes.tile_keys() * sizes.dv * 2);
-  plan.queries[0] = plan.values.next(q_slots, kRows / kGroups * sizes.d * 2);
+  // e4m3 queries meet the keys as they are. The room that saves gives values time to be widened.
+  const bool is_fp8 = size_of(problem.q_dtype) == 1;
+  const int key_bytes = round_up(sizes.d * size_of(problem.q_dtype), kSlabRowBytes);
+  const int slots = sizes.d <= 128 || is_fp8 ? 3 : 2;
+  const int q_slots = key_bytes == kSlabRowBytes ? 2 : 1;
+  plan.keys = {.slots = slots, .slot_bytes = sizes.tile_keys() * key_bytes};
+  plan.values = plan.keys.next(slots + (is_fp8 ? 1 : 0), sizes.tile_keys() * sizes.dv * 2);
+  plan.queries[0] = plan.values.next(q_slots, kRows / kGroups * key_bytes);
   plan.queries[1] = plan.queries[0].next(q_slots, plan.queries[0].slot_bytes);
   plan.units = plan.queries[1].next(4, kUnitBytes);
   plan.landings[0] = plan.keys;

@@ -65,6 +65,13 @@ struct Problem {
     return sequences.visible_to_any(sequence, some_rows.first / group,
                                     (some_rows.first + some_rows.count - 1) / group);
   }
+
+  /// Keys that each of those rows sees.
+  NYBBLE_HD Range certain_keys_of(const Sequence& sequence, Range some_rows) const {
+    const int begin = sequences.visible(sequence, some_rows.last() / group).begin;
+    const int end = sequences.visible(sequence, some_rows.first / group).certain_end();
+    return {begin, larger(end - begin, 0)};
+  }
 };
 
 /// Checks all arguments of `attention`.

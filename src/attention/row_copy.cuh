@@ -69,11 +69,10 @@ __device__ __forceinline__ void copy_queries(const Problem& problem, const Query
     if (how.has_map && rows.count > 0) {
       const Query first = problem.query(sequence, kv_head, rows.first);
       const int slab_cols = kSlabRowBytes / size_of(problem.q_dtype);
-      const int slabs = ceil_div(kSlabs * kSlabCols, slab_cols);
       if (ptx::elect_one()) {
-        ptx::mbarrier_add_bytes(barrier, slabs * kSlabRows * kSlabRowBytes);
+        ptx::mbarrier_add_bytes(barrier, kSlabs * kSlabRows * kSlabRowBytes);
 #pragma unroll 1
-        for (int slab = 0; slab < slabs; ++slab) {
+        for (int slab = 0; slab < kSlabs; ++slab) {
           ptx::cp_async_tensor(target + slab * kSlabRows * kSlabRowBytes, &how.map,
                                {slab * slab_cols, first.head, first.token,
                                 problem.q.outer_stride == 0 ? 0 : sequence.index},

@@ -5,6 +5,7 @@
 #include <cfloat>
 
 #include "attention/problem.h"
+#include "ptx/wgmma.cuh"
 
 namespace nybble::attn {
 
@@ -50,34 +51,49 @@ class WarpMask {
   template <int kCount>
   __device__ __forceinline__ void apply(float (&scores)[kCount], int first_key) const {
     const int key = first_key + threadIdx.x % 4 * 2;
+    uint32_t shown[2];
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const int begin = rows_[r].begin - key;
-      const int end = rows_[r].end - key;
-#pragma unroll
+    for (int r = 0; r < 2; ++r)
+      shown[r] = before(rows_[r].end - key) & ~before(rows_[r].begin - key);
+    if (rows_[0].tree != nullptr) {
+#pragma unroll 1
       for (int i = 0; i < kCount / 2; ++i) {
-        const int offset = i / 2 * 8 + i % 2;
-        if (offset < begin || offset >= end) scores[i / 2 * 4 + 2 * r + i % 2] = -INFINITY;
+#pragma unroll
+        for (int r = 0; r < 2; ++r)
+          shown[r] &= ~(uint32_t{!rows_[r].has(key + i / 2 * 8 + i % 2)} << i);
       }
     }
-    if (rows_[0].tree == nullptr) return;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      uint32_t hidden = 0;
-#pragma unroll 1
-      for (int i = 0; i < kCount / 2; ++i) hidden |= !rows_[r].has(key + i / 2 * 8 + i % 2) << i;
 #pragma unroll
       for (int i = 0; i < kCount / 2; ++i) {
-        if ((hidden >> i & 1) != 0) scores[i / 2 * 4 + 2 * r + i % 2] = -INFINITY;
+        float& score = scores[i / 2 * 4 + 2 * r + i % 2];
+        score = (shown[r] >> i & 1) != 0 ? score : -INFINITY;
       }
     }
   }
 
  private:
+  // A bit for each of a row's scores in this lane whose key is less than `distance` after the
+  // first.
+  __device__ static uint32_t before(int distance) {
+    const unsigned keys = max(distance, 0);
+    return __funnelshift_lc(~0U, 0, keys / 8 * 2 + min(keys % 8, 2U));
+  }
+
   VisibleKeys rows_[2];
   int certain_begin_;
   int certain_end_;
 };
+
+/// The A operand for the keys from `16 * step` on.
+template <class T, int kCount>
+__device__ __forceinline__ void round_weights(uint32_t (&a)[4], const float (&weights)[kCount],
+                                              int step) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    a[i] = T::pair(weights[8 * step + 2 * i], weights[8 * step + 2 * i + 1]);
+}
 
 /// A row's true Weights, and what its sums of values must be multiplied by to match them.
 struct alignas(16) RowTotals {
@@ -91,8 +107,8 @@ template <class T>
 class Softmax {
   // In powers of two. A new base gives the top score the weight kBoost, which keeps small weights
   // in fp16's range, and no weight exceeds kBoost + kSlack.
-  static constexpr float kBoost = std::is_same_v<T, BFloat16> ? 0 : 9;
-  static constexpr float kSlack = 6;
+  static constexpr int kBoost = std::is_same_v<T, BFloat16> ? 0 : 9;
+  static constexpr int kSlack = 15 - kBoost;
 
  public:
   /// A row's products are multiplied by its scale.
@@ -131,10 +147,44 @@ class Softmax {
       const float kept[] = {move_base(0), move_base(1)};
       keep(kept);
     }
-    for_each_score(scores, [&](float& x, int r) {
-      x = quick_exp2(x * scales_[r] - bases_[r]);
-      sums_[r] += x;
-    });
+    float added[] = {0, 0};
+    for_each_score(scores, [&](float& x, int r) { x = weight(x, r, added); });
+    for (int r = 0; r < 2; ++r) sums_[r] += added[r];
+  }
+
+  /// If so, `try_to_weigh` does not apply.
+  __device__ bool scales_first() const { return scales_first_; }
+
+  /// Gives the bits of `observe`, `weigh` and `round_weights` for keys that all rows see, without
+  /// looking for the top score. It fails, and changes only `weights`, if a base may have to move.
+  /// Before it writes those, it makes kAhead steps of them and calls `wait` with their sum.
+  template <int kAhead, int kCount, class Wait>
+  __device__ __forceinline__ bool try_to_weigh(const float (&scores)[kCount],
+                                               uint32_t (&weights)[kCount / 8][4],
+                                               const Wait& wait) {
+    float added[] = {0, 0};
+    uint32_t made[kCount / 8][4];
+#pragma unroll
+    for (int step = 0; step < kCount / 8; ++step) {
+      if (step == kAhead) {
+        wait(added[0] + added[1]);
+        // ptxas would make a plain copy's source its target, ahead of the wait.
+        const uint32_t zero = __float_as_uint(fminf(added[0], 0));
+#pragma unroll
+        for (int i = 0; i < 4 * kAhead; ++i)
+          asm volatile("or.b32 %0, %0, %1;" : "+r"(made[i / 4][i % 4]) : "r"(zero));
+      }
+      float eight[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) eight[i] = weight(scores[8 * step + i], i / 2 % 2, added);
+      if (step >= kAhead) ptx::wgmma_hold(eight);
+      round_weights<T>(made[step], eight, 0);
+    }
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) weights[i / 4][i % 4] = made[i / 4][i % 4];
+    if (__any_sync(~0U, fmaxf(added[0], added[1]) > 0.99F * (1 << (kBoost + kSlack)))) return false;
+    for (int r = 0; r < 2; ++r) sums_[r] += added[r];
+    return true;
   }
 
   __device__ RowTotals totals(int r) const {
@@ -146,6 +196,12 @@ class Softmax {
   }
 
  private:
+  __device__ float weight(float score, int r, float (&added)[2]) const {
+    const float value = quick_exp2(score * scales_[r] - bases_[r]);
+    added[r] += value;
+    return value;
+  }
+
   __device__ bool is_over(float top, int r) const {
     return top * scales_[r] - bases_[r] > kBoost + kSlack;
   }
@@ -178,15 +234,6 @@ class Softmax {
 template <int kCount>
 __device__ __forceinline__ void rescale(float (&sums)[kCount], const float (&factors)[2]) {
   for_each_score(sums, [&](float& x, int r) { x *= factors[r]; });
-}
-
-/// The A operand for the keys from `16 * step` on.
-template <class T, int kCount>
-__device__ __forceinline__ void round_weights(uint32_t (&a)[4], const float (&weights)[kCount],
-                                              int step) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i)
-    a[i] = T::pair(weights[8 * step + 2 * i], weights[8 * step + 2 * i + 1]);
 }
 
 }  // namespace nybble::attn

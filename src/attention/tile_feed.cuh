@@ -77,20 +77,22 @@ class TileFeed {
     return page_of(run, first_key + min(row_, kKeys - 1));
   }
 
-  /// Copies a run's tiles to `offset` in a ring's slots. `page` is for the first.
-  template <class Ring>
+  /// Copies a run's tiles to `offset` in a ring's slots. `page` is for the first to be copied.
+  template <bool kBackwards = false, class Ring>
   __device__ __forceinline__ void copy_run(const KeyRun& run, int tiles, int page, Ring& ring,
                                            int offset) {
+    constexpr int kStep = kBackwards ? -kKeys : kKeys;
 #pragma unroll 1
-    for (int key = run.first_key; tiles > 0; --tiles, key += kKeys) {
-      const int next_page = look_up(run, key + kKeys);
+    for (int key = run.first_key + (kBackwards ? (tiles - 1) * kKeys : 0); tiles > 0;
+         --tiles, key += kStep) {
+      const int next_page = look_up(run, key + kStep);
 #pragma unroll 1
       for (int byte = 0; byte < kSlots * kSlabs * kSlabRowBytes; byte += kSlabs * kSlabRowBytes) {
         const RingSlot slot = ring.take_released();
         copy(run, key, byte, page, slot.data + offset, slot.full());
       }
       if constexpr (kSlots > 1) {
-        if (peers_ && blockIdx.x % 2 == 1 && tiles > 1) prefetch(run, key + kKeys, next_page);
+        if (peers_ && blockIdx.x % 2 == 1 && tiles > 1) prefetch(run, key + kStep, next_page);
       }
       page = next_page;
     }

@@ -17,9 +17,9 @@ __device__ inline int lane_row(int r) {
   return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + 8 * r;
 }
 
-/// Starts the products of a warpgroup's queries with a tile of keys, as one group. With kAdds
-/// they add to the scores.
-template <class T, int kSlabs, int kAdds = 0, int kCount>
+/// Starts the products of kCols of a warpgroup's queries with a tile of keys, as one group. With
+/// kAdds they add to the scores.
+template <class T, int kCols, int kAdds = 0, int kCount>
 __device__ __forceinline__ void start_scores(float (&scores)[kCount], ptx::SharedAddress queries,
                                              ptx::SharedAddress keys) {
   // Or else every step's descriptor would be made ahead of the caller's loop, and spill.
@@ -28,7 +28,7 @@ __device__ __forceinline__ void start_scores(float (&scores)[kCount], ptx::Share
   ptx::wgmma_fence();
   ptx::wgmma<T, kAdds>(scores, a, b);
 #pragma unroll
-  for (int step = 1; step < 4 * kSlabs; ++step) {
+  for (int step = 1; step < kCols * static_cast<int>(sizeof(T)) / 32; ++step) {
     ptx::wgmma<T>(scores, a + (step / 4 * kGroupSlabBytes + step % 4 * 32) / 16,
                   b + (step / 4 * 2 * kCount * kSlabRowBytes + step % 4 * 32) / 16);
   }
@@ -58,7 +58,7 @@ class LaneQuad {
   }
 
   /// Stores the whole row, as far as its first `cols` columns.
-  template <class T, int kCount>
+  template <int kRow = 0, class T, int kCount>
   __device__ __forceinline__ void store(T* row, const float (&sums)[kCount], int cols) const {
 #pragma unroll
     for (int col = 0; col < 2 * kCount; col += 16) {
@@ -68,11 +68,12 @@ class LaneQuad {
         const auto pair = [&](int i) {
           return T::pair(factor_ * sums[col / 2 + i], factor_ * sums[col / 2 + i + 1]);
         };
-        const uint2 own{pair(0), pair(4)};
+        const uint2 own{pair(2 * kRow), pair(2 * kRow + 4)};
         const uint32_t other = __shfl_xor_sync(~0U, t_ % 2 == 1 ? own.x : own.y, 1);
         const uint2 four = t_ % 2 == 1 ? uint2{other, own.y} : uint2{own.x, other};
         if (exists) *reinterpret_cast<uint2*>(target) = four;
       } else {
+        static_assert(kRow == 0);
         float four[4];
         read(four, sums, col);
         Quad<T>::from(four).template write<4, true>(target, 4, exists);
@@ -85,39 +86,61 @@ class LaneQuad {
   float factor_;
 };
 
-/// Stores the lane's row 0, which it overwrites, as `query`'s results from `first_col` on.
-template <class T, int kCount>
-__device__ __forceinline__ void store_row(const Problem& problem, float (&sums)[kCount],
-                                          Query query, bool exists, RowTotals totals,
-                                          int first_col) {
-  const Output& output = problem.output;
-  const bool leads = exists && first_col == 0 && threadIdx.x % 4 == 0;
-  const float factor = totals.unit * output.normalize(query, totals.weights, leads);
-  __syncwarp();
-  const int cols = exists ? problem.dv - first_col : 0;
-  if (output.dtype == (std::is_same_v<T, Float16> ? DType::kFloat16 : DType::kBFloat16)) {
-    T* row = reinterpret_cast<T*>(output.out.at(query.sequence, query.token, query.head));
-    return LaneQuad(factor).store(row + first_col, sums, cols);
+/// Where one of a lane's rows of sums goes, as a query's results from `first_col` on.
+class OutputRow {
+ public:
+  OutputRow() = default;
+
+  /// Stores its statistics.
+  __device__ __forceinline__ OutputRow(const Problem& problem, Query query, bool exists,
+                                       RowTotals totals, int first_col)
+      : query_(query), first_col_(first_col), cols_(exists ? problem.dv - first_col : 0) {
+    const bool leads = exists && first_col == 0 && threadIdx.x % 4 == 0;
+    factor_ = totals.unit * problem.output.normalize(query, totals.weights, leads);
+    __syncwarp();
   }
 
-  // Other formats take a loop, in which the sums that are left move to the front.
-  const LaneQuad quad(factor);
+  template <class T>
+  __device__ static bool has_format(const Output& output) {
+    return output.dtype == (std::is_same_v<T, Float16> ? DType::kFloat16 : DType::kBFloat16);
+  }
+
+  template <class T, int kRow = 0, int kCount>
+  __device__ __forceinline__ void store_as(const Output& output,
+                                           const float (&sums)[kCount]) const {
+    T* row = reinterpret_cast<T*>(output.out.at(query_.sequence, query_.token, query_.head));
+    LaneQuad(factor_).store<kRow>(row + first_col_, sums, cols_);
+  }
+
+  /// Stores row 0 in any format. That takes a loop, in which the sums that are left move to the
+  /// front.
+  template <int kCount>
+  __device__ __forceinline__ void store(const Output& output, float (&sums)[kCount]) const {
+    const LaneQuad quad(factor_);
 #pragma unroll 1
-  for (int done = 0; done < 2 * kCount; done += 16) {
-    float four[4];
-    quad.read(four, sums, 0);
-    const int col = done + quad.first_col();
-    const float top = LaneBlockMax{~0U}(col, Output::top_magnitude(four));
-    if (col < cols)
-      output.store(query, first_col + col, four, [top](int /*col*/, float /*own*/) { return top; });
-    __syncwarp();
+    for (int done = 0; done < 2 * kCount; done += 16) {
+      float four[4];
+      quad.read(four, sums, 0);
+      const int col = done + quad.first_col();
+      const float top = LaneBlockMax{~0U}(col, Output::top_magnitude(four));
+      if (col < cols_)
+        output.store(query_, first_col_ + col, four,
+                     [top](int /*col*/, float /*own*/) { return top; });
+      __syncwarp();
 #pragma unroll
-    for (int i = 8; i < kCount; i += 4) {
-      sums[i - 8] = sums[i];
-      sums[i - 7] = sums[i + 1];
+      for (int i = 8; i < kCount; i += 4) {
+        sums[i - 8] = sums[i];
+        sums[i - 7] = sums[i + 1];
+      }
     }
   }
-}
+
+ private:
+  Query query_;
+  int first_col_ = 0;
+  int cols_ = 0;
+  float factor_ = 0;
+};
 
 /// Calls `function` for row 0, then moves row 1's sums into its place and calls it again. That
 /// halves the code.

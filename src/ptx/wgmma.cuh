@@ -45,17 +45,24 @@ __device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
+/// Keeps ptxas from moving the next wait ahead of the work that gives `value`. It takes an
+/// instruction that keeps its place, and that only a profiler could notice.
+__device__ __forceinline__ void wgmma_wait_after(float value) {
+  asm volatile("{ .reg .pred p; setp.eq.f32 p, %0, 0f3f800001; @p pmevent 0; }" ::"f"(value)
+               : "memory");
+}
+
 /// Keeps the compiler from moving accesses of these registers across a fence or a wait.
 template <int kCount>
 __device__ __forceinline__ void wgmma_hold(float (&sums)[kCount]) {
 #pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
 template <std::integral Word, int kCount>
 __device__ __forceinline__ void wgmma_hold(Word (&operand)[kCount]) {
 #pragma unroll
-  for (Word& word : operand) asm volatile("" : "+r"(word)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(operand[i])::"memory");
 }
 
 // clang-format off

@@ -43,9 +43,11 @@ class Answer:
     top: torch.Tensor
     size: torch.Tensor
     """What each result would be if no values cancelled."""
+    blur: torch.Tensor
+    """How far a row's scores may be off. FP8 tensor cores cut each of their terms to 14 bits."""
 
 
-def attend(q, k, v, seen, scale, softcap=None, sinks=None):
+def attend(q, k, v, seen, scale, softcap=None, sinks=None, in_fp8=False):
     """For one sequence, `[tokens, heads, d]`."""
     kv_heads = k.shape[1]
     q, k, v = q.double().unflatten(1, (kv_heads, -1)), k.double(), v.double()
@@ -60,7 +62,10 @@ def attend(q, k, v, seen, scale, softcap=None, sinks=None):
     lse = torch.cat([scores, extra], -1).logsumexp(-1)
     weights = (scores - lse[..., None]).exp().nan_to_num(0)
     out, size = (torch.einsum("qhgk,khd->qhgd", weights, x) for x in (v, v.abs()))
-    return Answer(*(x.flatten(1, 2) for x in (out, lse * LOG2_E, top, size)))
+    blur = torch.zeros_like(top)
+    if in_fp8 and len(k):
+        blur = torch.einsum("qhgd,khd->qhgk", q.abs(), k.abs()).amax(-1) * abs(scale) * 2**-9
+    return Answer(*(x.flatten(1, 2) for x in (out, lse * LOG2_E, top, size, blur)))
 
 
 class Batch:
@@ -146,12 +151,14 @@ class Batch:
         self, scale=None, softcap=None, sinks=None, tree_mask=None, tree_offsets=None, **mask
     ):
         answers = []
+        q, k = torch.cat(self.qs), self.ks[0]
+        in_fp8 = q.is_cuda and q.dtype == E4M3 and q.shape[:2].numel() > 64 * k.shape[1]
         for b, (q, k, v) in enumerate(zip(self.qs, self.ks, self.vs, strict=True)):
             tree = None if tree_mask is None else tree_mask[b]
             offset = None if tree_offsets is None else int(tree_offsets[b])
             seen = visible(len(q), len(k), tree=tree, offset=offset, **mask)
             factor = q.shape[-1] ** -0.5 if scale is None else scale
-            answers.append(vars(attend(q, k, v, seen, factor, softcap, sinks)).values())
+            answers.append(vars(attend(q, k, v, seen, factor, softcap, sinks, in_fp8)).values())
         return Answer(*map(torch.cat, zip(*answers, strict=True)))
 
     def poisoned(self, q, dtype):
@@ -162,7 +169,7 @@ class Batch:
         kv_dtype = self.ks[0].dtype
         weights = torch.finfo(torch.float16 if kv_dtype == E4M3 else kv_dtype).eps / 2
         info = torch.finfo(out.dtype)
-        slack = (2e-5 + weights * out.is_cuda) * answer.size
+        slack = (2e-5 + weights * out.is_cuda + 2 * answer.blur[..., None]) * answer.size
         bound = info.eps / 2 * (answer.out.abs() + slack + info.tiny) + slack
         error = (out.double().view_as(answer.out) - answer.out).abs()
         assert (error <= bound).all(), f"{(~(error <= bound)).nonzero()[:3].tolist()}"

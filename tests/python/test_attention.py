@@ -17,19 +17,25 @@ TYPES = [
 
 
 def check(batch, out_dtype=torch.float32, max_q_len=None, **options):
-    arguments = batch.arguments()
-    out = batch.poisoned(arguments["q"], out_dtype)
-    _, lse, stats = nybble.attention(
-        **arguments, **options, out=out, max_q_len=max_q_len, return_lse=True, return_stats=True
-    )
+    arguments = batch.arguments() | options | {"max_q_len": max_q_len, "return_lse": True}
     answer = batch.answer(**options)
-    batch.assert_right(out, answer)
-    close = {"rtol": 1e-5, "atol": 2e-4, "check_dtype": False}
-    torch.testing.assert_close(lse.view_as(answer.lse), answer.lse, **close)
-    top, ratio = stats.view(*answer.lse.shape, 2).unbind(-1)
-    seen = answer.top.isfinite()
-    torch.testing.assert_close(top[seen], answer.top[seen], **close)
-    torch.testing.assert_close(top * LOG2_E + ratio.log2(), answer.lse, **close)
+
+    def assert_close(found, expected, rows=...):
+        bound = 2e-4 + 1e-5 * expected.abs() + LOG2_E * answer.blur
+        found = found.view_as(expected)
+        assert ((found == expected) | ((found - expected).abs() <= bound.nan_to_num(posinf=0)))[
+            rows
+        ].all()
+
+    # Prefill takes another path if it need not find the top score.
+    for return_stats in (False, True):
+        out = batch.poisoned(arguments["q"], out_dtype)
+        _, lse, *stats = nybble.attention(**arguments, out=out, return_stats=return_stats)
+        batch.assert_right(out, answer)
+        assert_close(lse, answer.lse)
+    top, ratio = stats[0].view(*answer.lse.shape, 2).unbind(-1)
+    assert_close(top, answer.top, answer.top.isfinite())
+    assert_close(top * LOG2_E + ratio.log2(), answer.lse)
     return out
 
 
@@ -190,11 +196,38 @@ def test_bf16_queries_keep_their_bits_and_range_on_an_fp8_cache(device, size, q_
     assert (out[0] - exact).norm() < 0.005 * exact.norm()
 
 
-@pytest.mark.parametrize("q_len", [1, 40])
+@pytest.mark.parametrize("types", TYPES[:3], ids=str)
+@pytest.mark.parametrize("jump", [-300, -12, 4, 12, 300])
+@pytest.mark.parametrize("d", [64, 256])
+def test_scores_that_jump_between_tiles(device, types, jump, d):
+    batch = Batch(device, [100], [1000], 2, 1, d, None, *types)
+    batch.qs[0][..., 0] = torch.rand(100, 2) * d**0.5
+    k = batch.ks[0].float()
+    k[:, 0, 0] = 0
+    k[300:500, 0, 0] = jump / 2
+    k[7, 0, 0] = jump
+    batch.ks[0] = k.to(types[1])
+    check(batch, causal=True)
+
+
+@pytest.mark.parametrize("d", [64, 128, 256])
+def test_fp8_prefill_is_within_half_a_percent(device, d):
+    batch = Batch(device, [600], [1000], 4, 2, d, dtype=E4M3)
+    exact = batch.answer(causal=True).out
+    assert (check(batch, causal=True)[0] - exact).norm() < 0.005 * exact.norm()
+
+
+@pytest.mark.parametrize("q_len", [1, 40, 3000])
 def test_one_key_among_131072_is_found(device, q_len):
+    if q_len > 40 and device.type == "cpu":
+        pytest.skip("only a GPU has a kernel for so many queries")
     batch = Batch(device, [q_len], [131072], 2, 1, 64, dtype=E4M3, page=256)
     batch.qs[0][:] = batch.qs[0][:1, :1].clone()
     batch.ks[0][77777] = (batch.qs[0][0, 0].float() * 1.5).to(E4M3)
+    out = nybble.attention(**batch.arguments(), out_dtype=torch.float32)[0]
+    batch.qs[0], batch.q_lens = batch.qs[0][:40], [min(q_len, 40)]
+    exact = batch.answer().out[0]
+    assert ((out - exact).norm(dim=-1) < 0.005 * exact.norm(dim=-1)).all()
     check(batch)
 
 
