@@ -20,8 +20,8 @@ class Launcher {
     // Only kernels can tell which sequences of a mixed batch are short.
     const bool is_mixed = problem_.sequences.q_starts && problem_.sequences.count > 1;
     if (is_mixed) share_out(make_decode_plan(problem_, gpu_, kMaxUnitRows, may_split));
-    launch(PrefillPlan::of(problem_, gpu_, is_mixed ? kMaxUnitRows + 1 : 0),
-           PrefillSizes::of(problem_).tile_keys(), {});
+    const auto plan = PrefillPlan::of(problem_, gpu_, is_mixed ? kMaxUnitRows + 1 : 0);
+    launch(plan, plan.sizes.tile_keys(), {});
   }
 
  private:

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "attention/params.h"
+#include "attention/tile_converter.cuh"
 #include "attention/tile_feed.cuh"
 #include "attention/warpgroup.cuh"
-#include "attention/widening.cuh"
 #include "device/warp.cuh"
 
 namespace nybble::attn {
@@ -46,14 +46,14 @@ template <class Shape>
 __device__ __forceinline__ Unit unit_at(const Problem& problem, const PrefillPlan& plan,
                                         const Sequence& sequence, int index) {
   const int rows = problem.rows(sequence);
-  const int row_tiles = ceil_div(rows, PrefillPlan::kRows);
+  const int row_tiles = ceil_div(rows, Shape::kRows);
   const unsigned step = index / plan.section_heads;
   const int section = plan.sections > 1 ? step / row_tiles : 0;
   const int tile = step - section * row_tiles;
   const bool falls =
       ((problem.sequences.count - sequence.index) * plan.sections - section) % 2 != 0;
-  const int row = (falls ? row_tiles - 1 - tile : tile) * PrefillPlan::kRows;
-  const Range unit_rows{row, min(PrefillPlan::kRows, rows - row)};
+  const int row = (falls ? row_tiles - 1 - tile : tile) * Shape::kRows;
+  const Range unit_rows{row, min(Shape::kRows, rows - row)};
   const int kv_head = section * plan.section_heads.value() + index % plan.section_heads;
   return {KeyRun::of(sequence, kv_head, problem.keys_of(sequence, unit_rows), Shape::kTileShift),
           unit_rows, problem.certain_keys_of(sequence, unit_rows)};
@@ -83,8 +83,7 @@ __device__ __forceinline__ void find_units(const Params<PrefillPlan>& params,
   for (int first = 0; first < sequences.count; first += 32) {
     const Sequence own = sequences[min(first + lane, sequences.count - 1)];
     const bool counts = first + lane < sequences.count && problem.rows(own) >= plan.fewest_rows;
-    const int64_t count =
-        counts ? ceil_div(problem.rows(own), PrefillPlan::kRows) * problem.kv_heads : 0;
+    const int64_t count = counts ? ceil_div(problem.rows(own), Shape::kRows) * problem.kv_heads : 0;
     const int64_t after = so_far + warp_scan(count);
     so_far = from_lane(after, 31);
 #pragma unroll 1
@@ -100,55 +99,90 @@ __device__ __forceinline__ void find_units(const Params<PrefillPlan>& params,
   announce({});
 }
 
-/// The first warpgroup's queries come from the warp that finds the units.
+/// This warp also finds the units.
 template <class Shape>
 __device__ __forceinline__ void feed_queries(const Params<PrefillPlan>& params,
-                                             ptx::SharedAddress shared, int group) {
-  RingCursor ring = RingCursor::all_free(shared, params.plan.queries[group]);
-  const auto copy = [&](const Unit& unit, int /*tiles*/ = 0) {
-    const RingSlot slot = ring.take_released();
-    ptx::wait_for_previous_kernel();
-    copy_queries<Shape::kKSlabs, kGroupRows>(params.problem, params.q_copy, unit.run.sequence,
-                                             unit.run.kv_head, from_lane(unit.rows_of(group), 0),
-                                             slot.data, slot.full());
-    arrive_after_copies<true>(slot.full());
-  };
-  group == 0 ? find_units<Shape>(params, shared, copy) : for_each_unit(shared, params.plan, copy);
+                                             ptx::SharedAddress shared) {
+  RingCursor ring = RingCursor::all_free(shared, params.plan.queries);
+  find_units<Shape>(params, shared, [&](const Unit& unit) {
+#pragma unroll 1
+    for (int group = 0; group < Shape::kGroups; ++group) {
+      const RingSlot slot = ring.take_released();
+      ptx::wait_for_previous_kernel();
+      copy_queries<Shape::kKSlabs, kGroupRows>(params.problem, params.q_copy, unit.run.sequence,
+                                               unit.run.kv_head, from_lane(unit.rows_of(group), 0),
+                                               slot.data, slot.full());
+      arrive_after_copies<true>(slot.full());
+    }
+  });
   ptx::wait_for_previous_kernel();
 }
 
-template <class Shape, int kCols, bool kWidens>
-__device__ __forceinline__ void feed_tiles(const Params<PrefillPlan>& params,
-                                           ptx::SharedAddress shared, const Cache& cache,
-                                           const TileCopy& copy, const RingLayout& layout,
-                                           const RingLayout& landings) {
+/// Copies the keys' tiles or the values', from last to first.
+template <class Shape, bool kValues>
+class PrefillFeed {
   using Kv = typename Shape::Kv;
-  constexpr int kKeys = Shape::kTileKeys;
-  TileFeed<Kv, kKeys, ceil_div<int>(kCols * sizeof(Kv), kSlabRowBytes), !kWidens> feed(cache, copy,
-                                                                                       false);
-  LandingRing ring(shared, layout, kWidens ? landings : layout);
-  for_each_unit(shared, params.plan, [&](const Unit& unit, int tiles) {
+  static constexpr int kKeys = Shape::kTileKeys;
+  static constexpr int kCols = kValues ? Shape::kCols : Shape::kD;
+  static constexpr bool kLands = kValues ? Shape::kNarrow : Shape::kWidensKeys;
+
+ public:
+  __device__ PrefillFeed(const Params<PrefillPlan>& params, ptx::SharedAddress shared)
+      : feed_(kValues ? params.problem.v : params.problem.k,
+              kValues ? params.v_copy : params.k_copy, false),
+        ring_(RingCursor::all_free(shared, layout(params.plan))),
+        to_barrier_(kLands ? params.plan.landings[kValues].barriers - layout(params.plan).barriers
+                           : 0) {}
+
+  __device__ void open(const KeyRun& run, int last_key) {
+    feed_.open(run);
+    page_ = feed_.look_up(run, last_key);
+  }
+
+  __device__ __forceinline__ void copy(const KeyRun& run, int key) {
+    const int next_page = feed_.look_up(run, key - kKeys);
+    const RingSlot slot = ring_.take_released();
+    feed_.copy(run, key, 0, page_, slot.data + (kLands ? kLandingOffset<kKeys, kCols> : 0),
+               slot.full() + to_barrier_);
+    page_ = next_page;
+  }
+
+ private:
+  __device__ static const RingLayout& layout(const PrefillPlan& plan) {
+    return kValues ? plan.values : plan.keys;
+  }
+
+  TileFeed<Kv, kKeys, ceil_div<int>(kCols * sizeof(Kv), kSlabRowBytes), !kLands> feed_;
+  RingCursor ring_;
+  int to_barrier_;
+  int page_ = 0;
+};
+
+template <class Shape, class... Feeds>
+__device__ __forceinline__ void feed_tiles(const PrefillPlan& plan, ptx::SharedAddress shared,
+                                           Feeds... feeds) {
+  for_each_unit(shared, plan, [&](const Unit& unit, int tiles) {
     const KeyRun run = unit.run;
-    feed.open(run);
+    int key = run.first_key + (tiles - 1) * Shape::kTileKeys;
     ptx::wait_for_previous_kernel();
-    const int page = feed.look_up(run, run.first_key + (tiles - 1) * kKeys);
-    feed.template copy_run<true>(run, tiles, page, ring,
-                                 kWidens ? kLandingOffset<kKeys, kCols> : 0);
+    (feeds.open(run, key), ...);
+#pragma unroll 1
+    for (; tiles > 0; --tiles, key -= Shape::kTileKeys) (feeds.copy(run, key), ...);
   });
 }
 
-/// `warp` is one of four. The first take the values, and any others the keys.
+/// `warp` is one of two. The second takes the keys if they need it, or else half the values.
 template <class Shape>
-__device__ __forceinline__ void widen_tiles(const PrefillPlan& plan, ptx::SharedAddress shared,
-                                            int warp) {
+__device__ __forceinline__ void convert_tiles(const PrefillPlan& plan, ptx::SharedAddress shared,
+                                              int warp) {
   static_assert(Shape::kD == Shape::kCols);
-  constexpr int kWarps = Shape::kWidenersARing;
+  constexpr int kWarps = Shape::kValueWarps;
   const bool has_values = warp < kWarps;
-  Widener<Shape::kTileKeys, Shape::kCols, kWarps> widener(
+  TileConverter<typename Shape::T, Shape::kTileKeys, Shape::kCols, kWarps> converter(
       shared, has_values ? plan.values : plan.keys, plan.landings[has_values], warp % kWarps);
   for_each_unit(shared, plan, [&](const Unit& /*unit*/, int tiles) {
 #pragma unroll 1
-    for (; tiles > 0; --tiles) widener.widen_next();
+    for (; tiles > 0; --tiles) converter.convert_next();
   });
 }
 

@@ -1,10 +1,10 @@
 // Attention for many queries a sequence, on Hopper.
 //
-//   block       one unit after another: 128 rows of one KV head, over the keys that they see
+//   block       one unit after another: 128 or 192 rows of one KV head, over the keys that they see
 //   warpgroup   64 of the rows
 //
 // A warpgroup starts one tile's scores together with the last tile's values, and makes its weights
-// while the other one has its turn. Tiles go from last to first, so that the one which must find a
+// while the others have their turns. Tiles go from last to first, so that the one which must find a
 // base is also the one that a causal mask cuts.
 #pragma once
 
@@ -12,40 +12,46 @@
 
 #include "attention/prefill_feed.cuh"
 #include "attention/queries.cuh"
+#include "attention/stash.cuh"
 #include "device/turns.cuh"
 #include "runtime/launch.cuh"
 
 namespace nybble::attn {
 
 /// Key is the format of queries and keys in their product.
-template <class Kv_, class Key_, int kD_, int kDv>
+template <class Kv_, class Key_, int kD_, int kDv, int kGroups_>
 struct PrefillShape {
+  static constexpr PrefillSizes kSizes{kD_, kDv, kGroups_};
   using Kv = Kv_;
   using Key = Key_;
   static constexpr bool kNarrow = sizeof(Kv) == 1;
-  using T = std::conditional_t<kNarrow, Float16, Kv>;  ///< Of weights and values in theirs.
+  static constexpr bool kWidensKeys = !std::is_same_v<Kv, Key>;
+
+  /// The format of weights and values in theirs.
+  using T = std::conditional_t<sizeof(Key) == 1 && !kSizes.has_fp8_weights(), Float16, Key>;
 
   static constexpr int kD = kD_;
   static constexpr int kCols = kDv;
-  static constexpr int kTileKeys = PrefillSizes{kD, kDv}.tile_keys();
+  static constexpr int kGroups = kGroups_;
+  static constexpr int kRows = kSizes.rows();
+  static constexpr int kTileKeys = kSizes.tile_keys();
   static constexpr int kTileShift = std::countr_zero(unsigned{kTileKeys});
   static constexpr int kKSlabs = ceil_div<int>(kD * sizeof(Key), kSlabRowBytes);
-  static constexpr bool kWidensKeys = !std::is_same_v<Kv, Key>;
 
-  // After the warpgroups that multiply, one copies and, for e4m3, one widens.
-  static constexpr int kThreads = 128 * (PrefillPlan::kGroups + 1 + kNarrow);
-  static constexpr int kWidenersARing = kWidensKeys ? 2 : 4;
-  static constexpr int kWidenerRegisters = 40;
-  static constexpr int kCopierRegisters = kCols > 128 ? 40 : kNarrow ? 56 : 72;
-  static constexpr int kRegisters =
-      ((kNarrow ? 512 - kWidenerRegisters : 504) - kCopierRegisters) / PrefillPlan::kGroups;
+  // One more warpgroup has the producers.
+  static constexpr int kThreads = 128 * (kGroups + 1);
+  static constexpr int kValueWarps = kNarrow && !kWidensKeys ? 2 : 1;  ///< That fill a slot.
+  static constexpr int kRegisters = kGroups == 3 ? 152 : kCols > 128 ? 232 : 216;
+  static constexpr int kProducerRegisters = (512 - kGroups * kRegisters) - (kGroups == 2 ? 8 : 0);
 };
 
 template <class Shape>
 class PrefillGroup {
   using T = typename Shape::T;
   static constexpr int kKeys = Shape::kTileKeys;
-  static constexpr int kSteps = kKeys / 16;
+  static constexpr bool kFp8 = sizeof(T) == 1;
+  static constexpr int kSteps = kKeys * sizeof(T) / 32;
+  static constexpr int kRunTiles = 2048 / kKeys;  // Between two visits to the stash.
   using Scores = float[kKeys / 2];
   using Rounded = uint32_t[kSteps][4];
   using Sums = float[Shape::kCols / 2];
@@ -76,7 +82,7 @@ class PrefillGroup {
       if (lane / 16 == i % 2) scale = scale > 0 ? fmaxf(scale * own, FLT_MIN) : scale * own;
     }
     ptx::fence_async_proxy();
-    ptx::named_barrier(1 + PrefillPlan::kGroups + group_, 128);
+    ptx::named_barrier(1 + Shape::kGroups + group_, 128);
   }
 
   __device__ __forceinline__ static void start(Scores& scores, RingSlot queries, RingSlot keys) {
@@ -85,18 +91,16 @@ class PrefillGroup {
 
   __device__ __forceinline__ RingSlot start_values(Sums& sums, Rounded& weights) {
     const RingSlot values = values_.take_full();
-    const uint64_t b = ptx::swizzled_slabs(values.data, kKeys * kSlabRowBytes);
+    const uint64_t b = kFp8 ? ptx::cores(values.data, 8 * kKeys)
+                            : ptx::swizzled_slabs(values.data, kKeys * kSlabRowBytes);
+    constexpr int kStepBytes = kFp8 ? 8 * 32 : 16 * kSlabRowBytes;
     ptx::wgmma_hold(sums);
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) ptx::wgmma_hold(weights[step]);
     ptx::wgmma_fence();
-    // ptxas takes no instruction that needs more registers than the kernel starts with.
-    constexpr int kParts = Shape::kNarrow && Shape::kCols > 128 ? 2 : 1;
-    auto* parts = reinterpret_cast<float(*)[Shape::kCols / 2 / kParts]>(sums);
 #pragma unroll
-    for (int i = 0; i < kSteps * kParts; ++i)
-      ptx::wgmma<T, 1, 1>(parts[i % kParts], weights[i / kParts],
-                          b + (i / kParts * 16 + i % kParts * 2 * kKeys) * kSlabRowBytes / 16);
+    for (int step = 0; step < kSteps; ++step)
+      ptx::wgmma<T, 1, !kFp8>(sums, weights[step], b + step * kStepBytes / 16);
     ptx::wgmma_commit();
     return values;
   }
@@ -122,7 +126,8 @@ class PrefillGroup {
 
   __device__ __forceinline__ void attend(const Unit& unit, int tiles) {
     Scores scores;
-    const RingSlot queries = queries_.take_full();
+    RingSlot queries = queries_.take_full();
+    queries.data = ptx::warp_uniform(queries.data);
     const float scale = problem_.scoring.scale();
     float scales[] = {scale, scale};
     if constexpr (Shape::kWidensKeys) convert_queries(queries, scales);
@@ -133,9 +138,11 @@ class PrefillGroup {
     const int first_key = ptx::warp_uniform(unit.run.first_key);
     int key = first_key + (tiles - 1) * kKeys;
     // Statistics need the top score.
-    const bool is_plain = !softmax.scales_first() && problem_.output.stats.data == nullptr;
+    const bool has_plain =
+        !softmax.scales_first() && (kFp8 || problem_.output.stats.data == nullptr);
     const int first_plain = ptx::warp_uniform(unit.certain.first);
-    const int last_plain = ptx::warp_uniform(is_plain ? unit.certain.last() + 1 - kKeys : -1);
+    const int last_plain = ptx::warp_uniform(has_plain ? unit.certain.last() + 1 - kKeys : -1);
+    const auto is_plain = [&] { return key >= first_plain && key <= last_plain; };
     const WarpMask mask = mask_of(unit);
     const auto finish_scores = [&] {
       ptx::wgmma_hold(scores);
@@ -148,6 +155,9 @@ class PrefillGroup {
     softmax.observe(scores, mask, key);
     weigh(softmax, scores, weights, [](const float(&/*kept*/)[2]) {});
 
+    Stash<Shape::kCols / 2> stash(ring_slot(shared_, params_.plan.stashes, group_).data);
+    bool is_stashed = false;
+    [[maybe_unused]] int run_left = kRunTiles;
     Sums sums = {};
     ptx::wgmma_hold(sums);
 #pragma unroll 1
@@ -160,7 +170,19 @@ class PrefillGroup {
       turns_.pass();
       ptx::wgmma_wait<1>();
       finish_scores();
-      if (__builtin_expect(key >= first_plain && key <= last_plain, true)) {
+      if constexpr (kFp8) {
+        if (__builtin_expect(--run_left == 0, false)) {
+          RowTotals totals[] = {softmax.totals(0), softmax.totals(1)};
+          finish_values(sums);
+          if (is_stashed) stash.add_to(sums, totals);
+          stash.put(sums, totals);
+          for_each_score(sums, [](float& sum, int /*r*/) { sum = 0; });
+          ptx::wgmma_hold(sums);
+          softmax.restart();
+          run_left = kRunTiles;
+          is_stashed = true;
+        }
+      } else if (__builtin_expect(is_plain(), true)) {
         const bool is_done =
             softmax.template try_to_weigh<kSteps * 3 / 8>(scores, weights, [&](float sum) {
               ptx::wgmma_wait_after(sum);
@@ -169,7 +191,8 @@ class PrefillGroup {
         values.release(is_done);
         if (__builtin_expect(is_done, true)) continue;
       }
-      softmax.observe(scores, mask_of(unit), key);
+      if (!kFp8 || __builtin_expect(!is_plain(), false)) softmax.mask(scores, mask_of(unit), key);
+      softmax.find_tops(scores);
       finish_values(sums);
       values.release();
       weigh(softmax, scores, weights, [&](const float(&kept)[2]) { rescale(sums, kept); });
@@ -178,7 +201,11 @@ class PrefillGroup {
     turns_.wait();
     const RingSlot values = start_values(sums, weights);
     turns_.pass();
-    const RowTotals totals[] = {softmax.totals(0), softmax.totals(1)};
+    RowTotals totals[] = {softmax.totals(0), softmax.totals(1)};
+    if (is_stashed) {
+      finish_values(sums);
+      stash.add_to(sums, totals);
+    }
     OutputRow rows[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -189,7 +216,9 @@ class PrefillGroup {
     }
     finish_values(sums);
     values.release();
-    if (store_as<T>(sums, rows) || (Shape::kNarrow && store_as<BFloat16>(sums, rows))) return;
+    if (Shape::kNarrow ? store_as<BFloat16>(sums, rows) || store_as<Float16>(sums, rows)
+                       : store_as<std::conditional_t<kFp8, Float16, T>>(sums, rows))
+      return;
     for_each_row(sums, [&](int /*r*/) {
       rows[0].store(problem_.output, sums);
       rows[0] = rows[1];
@@ -209,56 +238,53 @@ class PrefillGroup {
   const Problem& problem_ = params_.problem;
   ptx::SharedAddress shared_;
   int group_;
-  RingCursor queries_{shared_, params_.plan.queries[group_]};
+  RingCursor queries_{shared_, params_.plan.queries, group_, Shape::kGroups};
   RingCursor keys_{shared_, params_.plan.keys};
   RingCursor values_{shared_, params_.plan.values};
-  Turns<PrefillPlan::kGroups> turns_{group_};
+  Turns<Shape::kGroups> turns_{group_};
 };
 
 template <class Shape>
 __global__ void __launch_bounds__(Shape::kThreads, 1)
     prefill_kernel(const __grid_constant__ Params<PrefillPlan> params) {
-  constexpr int kWarps = 4 * PrefillPlan::kGroups;
-  constexpr int kWideners = Shape::kWidenersARing;
+  constexpr int kWarps = 4 * Shape::kGroups;
   extern __shared__ __align__(1024) char prefill_memory[];
   ptx::start_next_kernel();
   const PrefillPlan& plan = params.plan;
   const ptx::SharedAddress shared = ptx::shared_address(prefill_memory);
   const int warp = ptx::warp_uniform(threadIdx.x / 32);
-  if (warp == 0)
-    init_ring(shared, plan.keys, Shape::kWidensKeys ? 32 * kWideners : 32, kWarps, 0, 1);
-  if (warp == 1) init_ring(shared, plan.values, Shape::kNarrow ? 32 * kWideners : 32, kWarps, 0, 1);
-  if (warp == 2) init_ring(shared, plan.units, 1, Shape::kThreads / 32 - 1, 0, 1);
-  if (warp == 3 || warp == 4) init_ring(shared, plan.queries[warp - 3], 32, 4, 0, 1);
-  if (warp == 5 || warp == 6) init_ring(shared, plan.landings[warp - 5], 32, 1, 0, 1);
+  if (warp == 0) init_ring(shared, plan.keys, 32, kWarps, 0, 1);
+  if (warp == 1) init_ring(shared, plan.values, 32 * Shape::kValueWarps, kWarps, 0, 1);
+  if (warp == 2) init_ring(shared, plan.units, 1, kWarps + (Shape::kNarrow ? 3 : 2), 0, 1);
+  if (warp == 3) init_ring(shared, plan.queries, 32, 4, 0, 1);
+  if (Shape::kNarrow && warp / 2 == 2) init_ring(shared, plan.landings[warp % 2], 32, 1, 0, 1);
   __syncthreads();
 
   if (warp < kWarps) {
     ptx::grow_registers<Shape::kRegisters>();
     return PrefillGroup<Shape>(params, shared, warp / 4).run();
   }
+  ptx::shrink_registers<Shape::kProducerRegisters>();
+  const int role = warp - kWarps;
+  if (role == 3) return feed_queries<Shape>(params, shared);
+  using Keys = PrefillFeed<Shape, false>;
+  using Values = PrefillFeed<Shape, true>;
   if constexpr (Shape::kNarrow) {
-    if (warp >= kWarps + 4) {
-      ptx::shrink_registers<Shape::kWidenerRegisters>();
-      return widen_tiles<Shape>(plan, shared, warp % 4);
-    }
-  }
-  ptx::shrink_registers<Shape::kCopierRegisters>();
-  if (warp == kWarps) {
-    feed_tiles<Shape, Shape::kD, Shape::kWidensKeys>(params, shared, params.problem.k,
-                                                     params.k_copy, plan.keys, plan.landings[0]);
-  } else if (warp == kWarps + 1) {
-    feed_tiles<Shape, Shape::kCols, Shape::kNarrow>(params, shared, params.problem.v, params.v_copy,
-                                                    plan.values, plan.landings[1]);
-  } else {
-    feed_queries<Shape>(params, shared, warp - kWarps - 2);
+    if (role < 2) return convert_tiles<Shape>(plan, shared, role);
+    feed_tiles<Shape>(plan, shared, Keys(params, shared), Values(params, shared));
+  } else if (role == 0) {
+    feed_tiles<Shape>(plan, shared, Keys(params, shared));
+  } else if (role == 1) {
+    feed_tiles<Shape>(plan, shared, Values(params, shared));
   }
 }
 
-template <class Kv, int kD, int kDv>
+/// Launches the instance with these sizes, if they are the plan's.
+template <class Kv, int kD, int kDv, int kGroups>
 void launch_prefill(const Params<PrefillPlan>& params, Stream stream) {
+  if (params.plan.sizes != PrefillSizes{kD, kDv, kGroups}) return;
   const auto launch = [&]<class Key>() {
-    using Shape = PrefillShape<Kv, Key, kD, kDv>;
+    using Shape = PrefillShape<Kv, Key, kD, kDv, kGroups>;
     launch_kernel<prefill_kernel<Shape>>(
         {dim3(params.plan.blocks), Shape::kThreads, params.plan.shared_bytes()}, params,
         params.problem.device, stream);
@@ -269,15 +295,14 @@ void launch_prefill(const Params<PrefillPlan>& params, Stream stream) {
   launch.template operator()<Kv>();
 }
 
-template <class T>
+template <class Kv>
 void launch_instance(const Params<PrefillPlan>& params, Stream stream) {
-  const int d = PrefillSizes::of(params.problem).d;
-  if (d == 64) return launch_prefill<T, 64, 64>(params, stream);
-  if (d == 128) return launch_prefill<T, 128, 128>(params, stream);
-  if constexpr (sizeof(T) == 2) {
-    if (d == 192) return launch_prefill<T, 192, 128>(params, stream);
-  }
-  launch_prefill<T, 256, 256>(params, stream);
+  launch_prefill<Kv, 64, 64, 2>(params, stream);
+  launch_prefill<Kv, 64, 64, 3>(params, stream);
+  launch_prefill<Kv, 128, 128, 2>(params, stream);
+  launch_prefill<Kv, 128, 128, 3>(params, stream);
+  if constexpr (sizeof(Kv) == 2) launch_prefill<Kv, 192, 128, 2>(params, stream);
+  launch_prefill<Kv, 256, 256, 2>(params, stream);
 }
 
 }  // namespace nybble::attn

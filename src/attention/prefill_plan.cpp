@@ -10,9 +10,52 @@ namespace {
 // What stays in an H100's L2 while every SM reads it.
 constexpr int64_t kSectionBytes = 18 << 20;
 
-int64_t least_units(const Problem& problem) {
-  return ceil_div<int64_t>(problem.tokens * problem.group.value(), PrefillPlan::kRows) *
-         problem.kv_heads;
+int64_t least_units(const Problem& problem, PrefillSizes sizes) {
+  return ceil_div<int64_t>(problem.tokens * problem.group.value(), sizes.rows()) * problem.kv_heads;
+}
+
+// A block's rows, as if all sequences were as long as the longest. The last round of units leaves
+// half the blocks idle.
+double rows_of_a_block(const Problem& problem, const GpuInfo& gpu, PrefillSizes sizes) {
+  const int64_t tokens = std::clamp<int64_t>(problem.tokens, 1, problem.max_q_len);
+  const int64_t units = ceil_div<int64_t>(tokens * problem.group.value(), sizes.rows()) *
+                        ceil_div(problem.tokens, tokens) * problem.kv_heads;
+  return (static_cast<double>(units) / gpu.sms + 0.5) * sizes.rows();
+}
+
+// A third warpgroup hides more of the others' softmax, and shares their keys.
+PrefillSizes sizes_for(const Problem& problem, const GpuInfo& gpu) {
+  if (problem.d > 128) {
+    const bool fits = problem.d <= 192 && problem.dv <= 128 && size_of(problem.kv_dtype) == 2;
+    return fits ? PrefillSizes{192, 128} : PrefillSizes{256, 256};
+  }
+  const int d = problem.d <= 64 ? 64 : 128;
+  const PrefillSizes two{d, d, 2};
+  const PrefillSizes three{d, d, 3};
+  const double time_a_row = d == 64 ? 0.88 : 0.95;
+  return time_a_row * rows_of_a_block(problem, gpu, three) < rows_of_a_block(problem, gpu, two)
+             ? three
+             : two;
+}
+
+void lay_out(PrefillPlan& plan, const Problem& problem, const GpuInfo& gpu) {
+  const PrefillSizes& sizes = plan.sizes;
+  const int q_size = size_of(problem.q_dtype);
+  const int row_bytes = round_up(sizes.d * q_size, kSlabRowBytes);
+  const int stash_bytes = q_size == 1 && sizes.has_fp8_weights() ? 64 * sizes.dv * 4 : 0;
+  const int q_slots = sizes.groups * (row_bytes == kSlabRowBytes && stash_bytes == 0 ? 2 : 1);
+  for (int slots = 6;; --slots) {
+    plan.keys = {.slots = slots, .slot_bytes = sizes.tile_keys() * row_bytes};
+    plan.values = plan.keys.next(slots, sizes.tile_keys() * sizes.dv * 2);
+    plan.queries = plan.values.next(q_slots, 64 * row_bytes);
+    plan.stashes = plan.queries.next(sizes.groups, stash_bytes);
+    plan.units = plan.stashes.next(4, PrefillPlan::kUnitBytes);
+    if (plan.shared_bytes() + kReservedSharedBytes <= gpu.shared_bytes_per_sm) break;
+  }
+  plan.landings[0] = plan.keys;
+  plan.landings[1] = plan.values;
+  plan.landings[0].barriers = plan.units.next(0, 0).barriers;
+  plan.landings[1].barriers = plan.landings[0].next(0, 0).barriers;
 }
 
 }  // namespace
@@ -21,13 +64,14 @@ int64_t least_units(const Problem& problem) {
 bool PrefillPlan::suits(const Problem& problem, const GpuInfo& gpu) {
   return gpu.backend == Backend::kHopper && problem.d <= kMaxHeadSize &&
          problem.max_q_len * problem.group.value() > kMaxUnitRows &&
-         (3 * least_units(problem) >= gpu.sms || problem.sequences.kv_room <= 1024);
+         (3 * least_units(problem, {}) >= gpu.sms || problem.sequences.kv_room <= 1024);
 }
 
 PrefillPlan PrefillPlan::of(const Problem& problem, const GpuInfo& gpu, int fewest_rows) {
   PrefillPlan plan;
+  plan.sizes = sizes_for(problem, gpu);
   const int64_t most_units =
-      least_units(problem) + int64_t{problem.sequences.count - 1} * problem.kv_heads;
+      least_units(problem, plan.sizes) + int64_t{problem.sequences.count - 1} * problem.kv_heads;
   plan.blocks = static_cast<int>(std::min<int64_t>(gpu.sms, most_units));
   plan.fewest_rows = fewest_rows;
 
@@ -41,22 +85,7 @@ PrefillPlan PrefillPlan::of(const Problem& problem, const GpuInfo& gpu, int fewe
   while (problem.kv_heads % heads != 0) --heads;
   plan.section_heads = Divisor(heads);
   plan.sections = problem.kv_heads / heads;
-
-  const auto sizes = PrefillSizes::of(problem);
-  // e4m3 queries meet the keys as they are. The room that saves gives values time to be widened.
-  const bool is_fp8 = size_of(problem.q_dtype) == 1;
-  const int key_bytes = round_up(sizes.d * size_of(problem.q_dtype), kSlabRowBytes);
-  const int slots = sizes.d <= 128 || is_fp8 ? 3 : 2;
-  const int q_slots = key_bytes == kSlabRowBytes ? 2 : 1;
-  plan.keys = {.slots = slots, .slot_bytes = sizes.tile_keys() * key_bytes};
-  plan.values = plan.keys.next(slots + (is_fp8 ? 1 : 0), sizes.tile_keys() * sizes.dv * 2);
-  plan.queries[0] = plan.values.next(q_slots, kRows / kGroups * key_bytes);
-  plan.queries[1] = plan.queries[0].next(q_slots, plan.queries[0].slot_bytes);
-  plan.units = plan.queries[1].next(4, kUnitBytes);
-  plan.landings[0] = plan.keys;
-  plan.landings[1] = plan.values;
-  plan.landings[0].barriers = plan.units.next(0, 0).barriers;
-  plan.landings[1].barriers = plan.landings[0].next(0, 0).barriers;
+  lay_out(plan, problem, gpu);
   return plan;
 }
 

@@ -12,22 +12,22 @@ namespace nybble::attn {
 struct PrefillSizes {
   int d = 0;
   int dv = 0;
+  int groups = 2;  ///< Warpgroups that multiply. With heads of up to 128 there may be three.
 
-  static constexpr PrefillSizes of(const Problem& problem) {
-    const int d = problem.d;
-    if (d <= 128) return d <= 64 ? PrefillSizes{64, 64} : PrefillSizes{128, 128};
-    return d <= 192 && problem.dv <= 128 && size_of(problem.kv_dtype) == 2 ? PrefillSizes{192, 128}
-                                                                           : PrefillSizes{256, 256};
-  }
+  constexpr int rows() const { return 64 * groups; }
+  constexpr int tile_keys() const { return dv <= 128 && groups == 2 ? 128 : 64; }
 
-  constexpr int tile_keys() const { return dv <= 128 ? 128 : 64; }
+  /// Whether e4m3 queries get e4m3 weights. Smaller heads would not gain, and larger ones have no
+  /// room for a stash.
+  constexpr bool has_fp8_weights() const { return d == 128; }
+
+  bool operator==(const PrefillSizes&) const = default;
 };
 
 struct PrefillPlan {
-  static constexpr int kGroups = 2;  ///< Warpgroups that multiply.
-  static constexpr int kRows = 64 * kGroups;
   static constexpr int kUnitBytes = 64;
 
+  PrefillSizes sizes;
   int blocks = 0;
   int fewest_rows = 0;  ///< Sequences with fewer are left to the decode kernel.
 
@@ -37,7 +37,8 @@ struct PrefillPlan {
 
   RingLayout keys;
   RingLayout values;
-  RingLayout queries[kGroups];
+  RingLayout queries;  ///< The warpgroups take its slots in turn.
+  RingLayout stashes;  ///< For e4m3 weights: a slot for each warpgroup, without barriers.
   RingLayout units;
   RingLayout landings[2];  ///< For e4m3: the slots of `keys` and `values`, with other barriers.
 

@@ -86,13 +86,19 @@ class WarpMask {
   int certain_end_;
 };
 
-/// The A operand for the keys from `16 * step` on.
+/// The A operand for a step of 16 keys or, in e4m3, 32.
 template <class T, int kCount>
 __device__ __forceinline__ void round_weights(uint32_t (&a)[4], const float (&weights)[kCount],
                                               int step) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i)
-    a[i] = T::pair(weights[8 * step + 2 * i], weights[8 * step + 2 * i + 1]);
+  for (int i = 0; i < 4; ++i) {
+    if constexpr (sizeof(T) == 1) {
+      const float* row = &weights[16 * step + i / 2 * 8 + i % 2 * 2];
+      a[i] = T::quad({row[0], row[1], row[4], row[5]});
+    } else {
+      a[i] = T::pair(weights[8 * step + 2 * i], weights[8 * step + 2 * i + 1]);
+    }
+  }
 }
 
 /// A row's true Weights, and what its sums of values must be multiplied by to match them.
@@ -106,9 +112,9 @@ struct alignas(16) RowTotals {
 template <class T>
 class Softmax {
   // In powers of two. A new base gives the top score the weight kBoost, which keeps small weights
-  // in fp16's range, and no weight exceeds kBoost + kSlack.
-  static constexpr int kBoost = std::is_same_v<T, BFloat16> ? 0 : 9;
-  static constexpr int kSlack = 15 - kBoost;
+  // in T's range, and no weight exceeds kMost.
+  static constexpr float kBoost = std::is_same_v<T, BFloat16> ? 0 : sizeof(T) == 1 ? 8 : 9;
+  static constexpr float kMost = sizeof(T) == 1 ? 8.8F : 15;
 
  public:
   /// A row's products are multiplied by its scale.
@@ -124,14 +130,25 @@ class Softmax {
   template <int kCount>
   __device__ __forceinline__ void observe(float (&scores)[kCount], const WarpMask& mask,
                                           int first_key) {
-    if (__builtin_expect(scales_first_ || !mask.shows_all(first_key, 2 * kCount), false)) {
-      if (scales_first_) {
-        for_each_score(scores, [&](float& x, int r) { x *= early_scales_[r]; });
-        if (scoring_.cap > 0)
-          for_each_score(scores, [&](float& x, int /*r*/) { x = scoring_.capped(x); });
-      }
-      if (!mask.shows_all(first_key, 2 * kCount)) mask.apply(scores, first_key);
+    if (__builtin_expect(scales_first_ || !mask.shows_all(first_key, 2 * kCount), false))
+      this->mask(scores, mask, first_key);
+    find_tops(scores);
+  }
+
+  /// The two halves of that. Keys that all rows see need only the second, unless `scales_first`.
+  template <int kCount>
+  __device__ __forceinline__ void mask(float (&scores)[kCount], const WarpMask& mask,
+                                       int first_key) const {
+    if (scales_first_) {
+      for_each_score(scores, [&](float& x, int r) { x *= early_scales_[r]; });
+      if (scoring_.cap > 0)
+        for_each_score(scores, [&](float& x, int /*r*/) { x = scoring_.capped(x); });
     }
+    if (!mask.shows_all(first_key, 2 * kCount)) mask.apply(scores, first_key);
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void find_tops(const float (&scores)[kCount]) {
     // Four chains overlap their latency.
     float tops[] = {tops_[0], scores[1], tops_[1], scores[3]};
 #pragma unroll
@@ -182,9 +199,18 @@ class Softmax {
     }
 #pragma unroll
     for (int i = 0; i < kCount / 2; ++i) weights[i / 4][i % 4] = made[i / 4][i % 4];
-    if (__any_sync(~0U, fmaxf(added[0], added[1]) > 0.99F * (1 << (kBoost + kSlack)))) return false;
+    if (__any_sync(~0U, fmaxf(added[0], added[1]) > 0.99F * exp2f(kMost))) return false;
     for (int r = 0; r < 2; ++r) sums_[r] += added[r];
     return true;
+  }
+
+  /// Forgets all keys so far.
+  __device__ void restart() {
+    for (int r = 0; r < 2; ++r) {
+      sums_[r] = 0;
+      tops_[r] = -INFINITY;
+      bases_[r] = -FLT_MAX;
+    }
   }
 
   __device__ RowTotals totals(int r) const {
@@ -202,9 +228,7 @@ class Softmax {
     return value;
   }
 
-  __device__ bool is_over(float top, int r) const {
-    return top * scales_[r] - bases_[r] > kBoost + kSlack;
-  }
+  __device__ bool is_over(float top, int r) const { return top * scales_[r] - bases_[r] > kMost; }
 
   __device__ float row_top(int r) const {
     const float top = fmaxf(tops_[r], __shfl_xor_sync(~0U, tops_[r], 1));

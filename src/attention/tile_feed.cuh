@@ -77,22 +77,19 @@ class TileFeed {
     return page_of(run, first_key + min(row_, kKeys - 1));
   }
 
-  /// Copies a run's tiles to `offset` in a ring's slots. `page` is for the first to be copied.
-  template <bool kBackwards = false, class Ring>
-  __device__ __forceinline__ void copy_run(const KeyRun& run, int tiles, int page, Ring& ring,
+  /// Copies a run's tiles to `offset` in a ring's slots. `page` is for the first.
+  __device__ __forceinline__ void copy_run(const KeyRun& run, int tiles, int page, RingCursor& ring,
                                            int offset) {
-    constexpr int kStep = kBackwards ? -kKeys : kKeys;
 #pragma unroll 1
-    for (int key = run.first_key + (kBackwards ? (tiles - 1) * kKeys : 0); tiles > 0;
-         --tiles, key += kStep) {
-      const int next_page = look_up(run, key + kStep);
+    for (int key = run.first_key; tiles > 0; --tiles, key += kKeys) {
+      const int next_page = look_up(run, key + kKeys);
 #pragma unroll 1
       for (int byte = 0; byte < kSlots * kSlabs * kSlabRowBytes; byte += kSlabs * kSlabRowBytes) {
         const RingSlot slot = ring.take_released();
         copy(run, key, byte, page, slot.data + offset, slot.full());
       }
       if constexpr (kSlots > 1) {
-        if (peers_ && blockIdx.x % 2 == 1 && tiles > 1) prefetch(run, key + kStep, next_page);
+        if (peers_ && blockIdx.x % 2 == 1 && tiles > 1) prefetch(run, key + kKeys, next_page);
       }
       page = next_page;
     }
@@ -109,7 +106,7 @@ class TileFeed {
 #endif
   }
 
- private:
+  /// Copies one slot's part of a tile, from `first_byte` on in each row.
   __device__ __forceinline__ void copy(const KeyRun& run, int first_key, int first_byte, int page,
                                        ptx::SharedAddress tile, ptx::SharedAddress barrier) {
 #if __CUDA_ARCH__ == 900
@@ -143,6 +140,7 @@ class TileFeed {
     arrive_after_copies<kForWgmma>(barrier);
   }
 
+ private:
   // The second block says that its slot is free and expects the bytes. The first copies for both.
   // That leaves the second free to bring the next tile into L2.
   __device__ __forceinline__ void copy_for_both(const KeyRun& run, int first_key, int first_byte,

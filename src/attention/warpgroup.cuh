@@ -23,7 +23,8 @@ template <class T, int kCols, int kAdds = 0, int kCount>
 __device__ __forceinline__ void start_scores(float (&scores)[kCount], ptx::SharedAddress queries,
                                              ptx::SharedAddress keys) {
   // Or else every step's descriptor would be made ahead of the caller's loop, and spill.
-  const uint64_t a = ptx::swizzled_rows(ptx::warp_uniform(queries));
+  const uint64_t a =
+      ptx::swizzled_rows(kCols * sizeof(T) <= kSlabRowBytes ? queries : ptx::warp_uniform(queries));
   const uint64_t b = ptx::swizzled_rows(keys);
   ptx::wgmma_fence();
   ptx::wgmma<T, kAdds>(scores, a, b);

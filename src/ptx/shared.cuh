@@ -65,7 +65,14 @@ __device__ __forceinline__ void ldmatrix_x4_transposed(uint32_t (&matrices)[4], 
                : "memory");
 }
 
-/// Stores four such matrices, transposed. It needs sm_90.
+/// Stores four such matrices. It needs sm_90.
+__device__ __forceinline__ void stmatrix_x4(SharedAddress row, const uint32_t (&matrices)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
+               : "memory");
+}
+
+/// The same, transposed.
 __device__ __forceinline__ void stmatrix_x4_transposed(SharedAddress row,
                                                        const uint32_t (&matrices)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),

@@ -45,6 +45,8 @@ class Answer:
     """What each result would be if no values cancelled."""
     blur: torch.Tensor
     """How far a row's scores may be off. FP8 tensor cores cut each of their terms to 14 bits."""
+    coarse: torch.Tensor
+    """How far each result may be off, where the weights are rounded to e4m3."""
 
 
 def attend(q, k, v, seen, scale, softcap=None, sinks=None, in_fp8=False):
@@ -62,10 +64,13 @@ def attend(q, k, v, seen, scale, softcap=None, sinks=None, in_fp8=False):
     lse = torch.cat([scores, extra], -1).logsumexp(-1)
     weights = (scores - lse[..., None]).exp().nan_to_num(0)
     out, size = (torch.einsum("qhgk,khd->qhgd", weights, x) for x in (v, v.abs()))
-    blur = torch.zeros_like(top)
+    blur, coarse = torch.zeros_like(top), torch.zeros_like(out)
     if in_fp8 and len(k):
         blur = torch.einsum("qhgd,khd->qhgk", q.abs(), k.abs()).amax(-1) * abs(scale) * 2**-9
-    return Answer(*(x.flatten(1, 2) for x in (out, lse * LOG2_E, top, size, blur)))
+        if 64 < q.shape[-1] <= 128:
+            steps = weights.minimum(weights.amax(-1, keepdim=True) * 2**-18).maximum(weights / 16)
+            coarse = torch.einsum("qhgk,khd->qhgd", steps, v.abs()) + size * 2**-7
+    return Answer(*(x.flatten(1, 2) for x in (out, lse * LOG2_E, top, size, blur, coarse)))
 
 
 class Batch:
@@ -169,7 +174,9 @@ class Batch:
         kv_dtype = self.ks[0].dtype
         weights = torch.finfo(torch.float16 if kv_dtype == E4M3 else kv_dtype).eps / 2
         info = torch.finfo(out.dtype)
-        slack = (2e-5 + weights * out.is_cuda + 2 * answer.blur[..., None]) * answer.size
+        slack = (
+            2e-5 + weights * out.is_cuda + 2 * answer.blur[..., None]
+        ) * answer.size + answer.coarse
         bound = info.eps / 2 * (answer.out.abs() + slack + info.tiny) + slack
         error = (out.double().view_as(answer.out) - answer.out).abs()
         assert (error <= bound).all(), f"{(~(error <= bound)).nonzero()[:3].tolist()}"

@@ -48,6 +48,11 @@ def plans_of_each_kind(m, w):
     return {re.sub(r" (?!tokens|rows)\w+=\d+", "", text): index for index, text in plans}.values()
 
 
+def attend(batch):
+    out = nybble.attention(**batch.arguments(), out_dtype=torch.float32)
+    batch.assert_right(out, batch.answer())
+
+
 def run_everything(gpu):
     forms = [*((form, 128) for form in FORMS), ("w4a8", 32)]
     for (form, group_size), m in product(forms, [5, 16, 30, 250]):
@@ -69,9 +74,9 @@ def run_everything(gpu):
     sizes = [(64, 64), (128, 128), (192, 128), (256, 256), (576, 512)]
     types = [(torch.float16,) * 2, (torch.bfloat16,) * 2, (torch.bfloat16, E4M3), (E4M3, E4M3)]
     for (d, dv), both, q_len, shares_v in product(sizes, types, [1, 50], [False, True]):
-        batch = Batch(gpu, [q_len], [600], 4, 1, d, dv, *both, shares_v=shares_v)
-        out = nybble.attention(**batch.arguments(), out_dtype=torch.float32)
-        batch.assert_right(out, batch.answer())
+        attend(Batch(gpu, [q_len], [600], 4, 1, d, dv, *both, shares_v=shares_v))
+    for d, both in product([64, 128], types):
+        attend(Batch(gpu, [48] * 24, [200] * 24, 32, 8, d, d, *both))
 
 
 def test_the_library_lists_its_kernels():
