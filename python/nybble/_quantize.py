@@ -51,7 +51,7 @@ def quantize_to(
 def quantize_activations(
     x: torch.Tensor, scheme: str = "w8a8", scale: float | torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`x`, `[..., k]`, in the scheme's int8 or e4m3, and the float32 scale that it is multiplied by.
+    """`x`, `[..., k]`, in the scheme's int8 or e4m3, and the float32 scale that multiplies it.
 
     By default each token gets a scale of its own, in a tensor of shape `[..., 1]`. With a given
     `scale`, one for all tokens or one for each, values beyond its range saturate.

@@ -39,8 +39,9 @@ class Weight:
         `g_idx` `[k]` gives each column's group, for act-order weights. The weight has the dtype
         of `scales`.
 
-        Without a `scheme`, the weight is for 16-bit activations, and defaults to 4 bits in groups of
-        128. "w8a8" also takes int8 codes, and "fp8" takes e4m3 or its bits. `sparse` codes must be 2:4.
+        Without a `scheme`, the weight is for 16-bit activations, and defaults to 4 bits in groups
+        of 128. "w8a8" also takes int8 codes, and "fp8" takes e4m3 or its bits. `sparse` codes must
+        be 2:4.
         """
         check_choice("bits", 4 if bits is None else bits, (4, 8))
         if scheme is None:
@@ -145,7 +146,8 @@ class Weight:
         if dim == 1:
             if self.sparse and start % 4:
                 raise ValueError(
-                    f"the shard starts at column {start}, but a sparse one must start at a multiple of 4"
+                    f"the shard starts at column {start}, "
+                    "but a sparse one must start at a multiple of 4"
                 )
             return _pack(self.unpack().columns(start, stop), self._scheme, paired)
         rows = torch.arange(start, stop, device=self.device)
@@ -187,8 +189,9 @@ class Weight:
         flags = ", reordered" * bool(self._spec.sorted_k) + ", paired" * self._spec.paired
         flags += ", sparse" * self.sparse
         return (
-            f"Weight(shape={list(self.shape)}, scheme={self.scheme!r}, group_size={self.group_size}, "
-            f"symmetric={self.symmetric}{flags}, dtype={self.dtype}, device='{self.device}')"
+            f"Weight(shape={list(self.shape)}, scheme={self.scheme!r}, "
+            f"group_size={self.group_size}, symmetric={self.symmetric}{flags}, "
+            f"dtype={self.dtype}, device='{self.device}')"
         )
 
 

@@ -210,17 +210,18 @@ class Int8FeedForward(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy takes no scratch. What is stored holds no field of the packed layout.
-        state = {**super().__getstate__(), "_scratch": None, "ranges": tuple(self.ranges)}
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        state |= {"_scratch": None, "ranges": tuple(self.ranges)}
         del state["_constants"]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._set(self.w1, self.w2, Ranges(*self.ranges))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.w1, self.w2, self._scratch = moved(self.w1, fn), moved(self.w2, fn), None
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
     def _stored(self) -> dict[str, Tensor]:

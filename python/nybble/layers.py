@@ -12,7 +12,7 @@ from nybble._weight import Weight
 
 
 def moved(weight: Weight, fn: Callable[[torch.Tensor], torch.Tensor]) -> Weight:
-    """For `Module._apply`, where `to` and its relatives end up. Only their device concerns a Weight."""
+    """For `Module._apply`, where `to` and its relatives end up. A Weight takes only the device."""
     return weight.to(fn(torch.empty(0, dtype=torch.uint8, device=weight.device)).device)
 
 
