@@ -172,9 +172,9 @@ class Softmax {
   /// If so, `try_to_weigh` does not apply.
   __device__ bool scales_first() const { return scales_first_; }
 
-  /// Gives the bits of `observe`, `weigh` and `round_weights` for keys that all rows see, without
-  /// looking for the top score. It fails, and changes only `weights`, if a base may have to move.
-  /// Before it writes those, it makes kAhead steps of them and calls `wait` with their sum.
+  /// Does as `observe`, `weigh` and `round_weights` for keys that all rows see, but does not find
+  /// the true top score. If a base has to move it fails, and those must follow. Before it writes
+  /// those, it makes kAhead steps of them and calls `wait` with their sum.
   template <int kAhead, int kCount, class Wait>
   __device__ __forceinline__ bool try_to_weigh(const float (&scores)[kCount],
                                                uint32_t (&weights)[kCount / 8][4],
@@ -199,7 +199,15 @@ class Softmax {
     }
 #pragma unroll
     for (int i = 0; i < kCount / 2; ++i) weights[i / 4][i % 4] = made[i / 4][i % 4];
-    if (__any_sync(~0U, fmaxf(added[0], added[1]) > 0.99F * exp2f(kMost))) return false;
+    const float limit = 0.99F * exp2f(kMost);
+    if (__builtin_expect(__any_sync(~0U, fmaxf(added[0], added[1]) > limit), false)) {
+      // Even if no one weight is too large, that row's base must move, or every step would fail.
+      for (int r = 0; r < 2; ++r) {
+        const float top = fminf(__fdividef(bases_[r] + kMost + 1, scales_[r]), FLT_MAX);
+        if (added[r] > limit) tops_[r] = fmaxf(tops_[r], top);
+      }
+      return false;
+    }
     for (int r = 0; r < 2; ++r) sums_[r] += added[r];
     return true;
   }
