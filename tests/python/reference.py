@@ -1,9 +1,17 @@
 """What the operators should compute, in plain torch."""
 
 import torch
+from torch.nn import functional
 
 import nybble
 
+ACTIVATIONS = {
+    None: lambda x: x,
+    "relu": functional.relu,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+}
 BAD_ARGUMENT = (ValueError, TypeError, RuntimeError)
 
 

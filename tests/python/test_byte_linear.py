@@ -19,16 +19,9 @@ from byte_cases import (
     byte_x,
     random_int8,
 )
-from reference import BAD_ARGUMENT
+from reference import ACTIVATIONS, BAD_ARGUMENT
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32]
-ACTIVATIONS = {
-    None: lambda x: x,
-    "relu": functional.relu,
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
-}
 
 
 @pytest.fixture(params=FORMS)

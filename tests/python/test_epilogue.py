@@ -2,18 +2,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.nn import functional
 
 import nybble
-from reference import BAD_ARGUMENT, assert_within_a_rounding, poisoned, random_weight
-
-ACTIVATIONS = {
-    None: lambda x: x,
-    "relu": functional.relu,
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
-}
+from reference import ACTIVATIONS, BAD_ARGUMENT, assert_within_a_rounding, poisoned, random_weight
 
 
 @settings(max_examples=250)
