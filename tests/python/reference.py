@@ -84,3 +84,15 @@ def assert_as_accurate_as_torch(result, x, values):
     ours = result.double() - exact
     assert ours.norm() <= 2 * theirs.norm()
     assert ours.abs().max() <= 2 * theirs.abs().max()
+
+
+def apply_epilogue(sums, activation, gate, residual, residual_op, final_relu, clamp):
+    """The steps of `linear` that follow the bias."""
+    gates, ups = sums, 1
+    if gate:
+        gates, ups = sums.chunk(2, 1) if gate == "halves" else (sums[:, ::2], sums[:, 1::2])
+    result = ACTIVATIONS[activation](gates) * ups
+    if residual_op:
+        result = result * residual if residual_op == "multiply" else result + residual
+    result = result.relu() if final_relu else result
+    return result.clamp(-clamp, clamp) if clamp else result

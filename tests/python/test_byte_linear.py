@@ -19,7 +19,7 @@ from byte_cases import (
     byte_x,
     random_int8,
 )
-from reference import ACTIVATIONS, BAD_ARGUMENT
+from reference import ACTIVATIONS, BAD_ARGUMENT, apply_epilogue
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32]
 
@@ -131,15 +131,7 @@ def test_every_epilogue(
     residual = torch.randn(m, cols).to(device, dtypes[1]) if residual_op else None
 
     def epilogue(sums):
-        gates, ups = {
-            None: (sums, 1),
-            "interleaved": (sums[:, ::2], sums[:, 1::2]),
-            "halves": sums.chunk(2, 1),
-        }[gate]
-        y = ACTIVATIONS[activation](gates) * ups
-        if residual_op:
-            y = y + residual if residual_op == "add" else y * residual
-        return (y.relu() if final_relu else y).clamp(-20, 20)
+        return apply_epilogue(sums, activation, gate, residual, residual_op, final_relu, 20)
 
     out, buffer = framed(m, cols, dtypes[2], device)
     nybble.linear(

@@ -4,7 +4,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nybble
-from reference import ACTIVATIONS, BAD_ARGUMENT, assert_within_a_rounding, poisoned, random_weight
+from reference import (
+    ACTIVATIONS,
+    BAD_ARGUMENT,
+    apply_epilogue,
+    assert_within_a_rounding,
+    poisoned,
+    random_weight,
+)
 
 
 @settings(max_examples=250)
@@ -37,12 +44,7 @@ def test_any_epilogue(
     other = 0 if residual is None else residual.double()
 
     def epilogue(sums):
-        if gate:
-            gates, ups = sums.chunk(2, 1) if gate == "halves" else (sums[:, ::2], sums[:, 1::2])
-        result = ACTIVATIONS[activation](gates) * ups if gate else ACTIVATIONS[activation](sums)
-        result = result * other if residual_kind == "multiply" else result + other
-        result = result.relu() if final_relu else result
-        return result.clamp(-clamp, clamp) if clamp else result
+        return apply_epilogue(sums, activation, gate, other, residual_kind, final_relu, clamp)
 
     nybble.linear(
         x,
