@@ -14,6 +14,7 @@
 #include "attention/queries.cuh"
 #include "attention/stash.cuh"
 #include "device/turns.cuh"
+#include "runtime/dispatch.h"
 #include "runtime/launch.cuh"
 
 namespace nybble::attn {
@@ -124,6 +125,17 @@ class PrefillGroup {
     for (int step = 0; step < kSteps; ++step) round_weights<T>(weights[step], scores, step);
   }
 
+  __device__ __forceinline__ static void end_run(Softmax<T>& softmax, Sums& sums,
+                                                 Stash<Shape::kCols / 2>& stash, bool is_stashed) {
+    RowTotals totals[] = {softmax.totals(0), softmax.totals(1)};
+    finish_values(sums);
+    if (is_stashed) stash.add_to(sums, totals);
+    stash.put(sums, totals);
+    for_each_score(sums, [](float& sum, int /*r*/) { sum = 0; });
+    ptx::wgmma_hold(sums);
+    softmax.restart();
+  }
+
   __device__ __forceinline__ void attend(const Unit& unit, int tiles) {
     Scores scores;
     RingSlot queries = queries_.take_full();
@@ -172,13 +184,7 @@ class PrefillGroup {
       finish_scores();
       if constexpr (kFp8) {
         if (__builtin_expect(--run_left == 0, false)) {
-          RowTotals totals[] = {softmax.totals(0), softmax.totals(1)};
-          finish_values(sums);
-          if (is_stashed) stash.add_to(sums, totals);
-          stash.put(sums, totals);
-          for_each_score(sums, [](float& sum, int /*r*/) { sum = 0; });
-          ptx::wgmma_hold(sums);
-          softmax.restart();
+          end_run(softmax, sums, stash, is_stashed);
           run_left = kRunTiles;
           is_stashed = true;
         }
@@ -190,10 +196,12 @@ class PrefillGroup {
             });
         values.release(is_done);
         if (__builtin_expect(is_done, true)) continue;
+      } else {
+        finish_values(sums);  // Not below: the warps of a group must wait the same number of times.
       }
       if (!kFp8 || __builtin_expect(!is_plain(), false)) softmax.mask(scores, mask_of(unit), key);
       softmax.find_tops(scores);
-      finish_values(sums);
+      if constexpr (kFp8) finish_values(sums);
       values.release();
       weigh(softmax, scores, weights, [&](const float(&kept)[2]) { rescale(sums, kept); });
     }
@@ -216,9 +224,15 @@ class PrefillGroup {
     }
     finish_values(sums);
     values.release();
-    if (Shape::kNarrow ? store_as<BFloat16>(sums, rows) || store_as<Float16>(sums, rows)
-                       : store_as<std::conditional_t<kFp8, Float16, T>>(sums, rows))
-      return;
+    store(sums, rows);
+  }
+
+  __device__ __forceinline__ void store(Sums& sums, OutputRow (&rows)[2]) const {
+    if constexpr (Shape::kNarrow) {
+      if (store_as<BFloat16>(sums, rows) || store_as<Float16>(sums, rows)) return;
+    } else {
+      if (store_as<T>(sums, rows)) return;
+    }
     for_each_row(sums, [&](int /*r*/) {
       rows[0].store(problem_.output, sums);
       rows[0] = rows[1];
@@ -279,10 +293,8 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   }
 }
 
-/// Launches the instance with these sizes, if they are the plan's.
 template <class Kv, int kD, int kDv, int kGroups>
 void launch_prefill(const Params<PrefillPlan>& params, Stream stream) {
-  if (params.plan.sizes != PrefillSizes{kD, kDv, kGroups}) return;
   const auto launch = [&]<class Key>() {
     using Shape = PrefillShape<Kv, Key, kD, kDv, kGroups>;
     launch_kernel<prefill_kernel<Shape>>(
@@ -297,12 +309,16 @@ void launch_prefill(const Params<PrefillPlan>& params, Stream stream) {
 
 template <class Kv>
 void launch_instance(const Params<PrefillPlan>& params, Stream stream) {
-  launch_prefill<Kv, 64, 64, 2>(params, stream);
-  launch_prefill<Kv, 64, 64, 3>(params, stream);
-  launch_prefill<Kv, 128, 128, 2>(params, stream);
-  launch_prefill<Kv, 128, 128, 3>(params, stream);
-  if constexpr (sizeof(Kv) == 2) launch_prefill<Kv, 192, 128, 2>(params, stream);
-  launch_prefill<Kv, 256, 256, 2>(params, stream);
+  const PrefillSizes& sizes = params.plan.sizes;
+  if constexpr (sizeof(Kv) == 2) {
+    if (sizes.d == 192) return launch_prefill<Kv, 192, 128, 2>(params, stream);
+  }
+  if (sizes.d == 256) return launch_prefill<Kv, 256, 256, 2>(params, stream);
+  dispatch<64, 128>(sizes.d, [&](auto d) {
+    dispatch<2, 3>(sizes.groups, [&](auto groups) {
+      launch_prefill<Kv, d.value, d.value, groups.value>(params, stream);
+    });
+  });
 }
 
 }  // namespace nybble::attn

@@ -20,8 +20,6 @@ struct PrefillSizes {
   /// Whether e4m3 queries get e4m3 weights. Smaller heads would not gain, and larger ones have no
   /// room for a stash.
   constexpr bool has_fp8_weights() const { return d == 128; }
-
-  bool operator==(const PrefillSizes&) const = default;
 };
 
 struct PrefillPlan {
