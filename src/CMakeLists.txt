@@ -26,6 +26,9 @@ add_library(nybble STATIC
   gemm/problem.cpp
   gemm/strip_plan.cpp
   gemm/x_quantizer.cpp
+  layers/append.cpp
+  layers/norm.cpp
+  layers/sample.cpp
   runtime/check.cpp
   runtime/device.cpp
 )
@@ -88,6 +91,7 @@ if(NYBBLE_CUDA)
     gemm/portable_fp16.cu
     gemm/strip.cu
     gemm/x_quantizer.cu
+    layers/kernels.cu
     runtime/blas.cpp
     runtime/cuda.cpp
     runtime/tensor_map.cpp

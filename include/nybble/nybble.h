@@ -2,6 +2,7 @@
 
 #include "nybble/activations.h"
 #include "nybble/attention.h"
+#include "nybble/decoder.h"
 #include "nybble/device.h"
 #include "nybble/error.h"
 #include "nybble/feed_forward.h"

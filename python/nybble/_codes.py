@@ -7,6 +7,10 @@ from typing import NamedTuple
 import torch
 
 
+def stacked_rows(parts: Sequence[torch.Tensor], interleaves: bool) -> torch.Tensor:
+    return torch.stack(list(parts), 1).flatten(0, 1) if interleaves else torch.cat(list(parts))
+
+
 class Codes(NamedTuple):
     """The arguments of `Weight.from_codes`."""
 
@@ -17,7 +21,7 @@ class Codes(NamedTuple):
     group_size: int | None
     g_idx: torch.Tensor | None
 
-    def rows(self, index: torch.Tensor) -> "Codes":
+    def rows(self, index: torch.Tensor | slice) -> "Codes":
         zeros = None if self.zeros is None else self.zeros[index]
         return self._replace(codes=self.codes[index], scales=self.scales[index], zeros=zeros)
 
@@ -27,17 +31,22 @@ class Codes(NamedTuple):
             return part._replace(g_idx=self.g_idx[start:stop])
         if self.group_size is None:
             return part
-        g_idx = torch.arange(start, stop, device=self.codes.device) // self.group_size
         smaller = gcd(start, self.group_size)
         if smaller < 32:
+            g_idx = torch.arange(start, stop, device=self.codes.device) // self.group_size
             return part._replace(g_idx=g_idx)
         # Smaller groups put the cut between two of them, and need no reordering.
-        groups = g_idx[::smaller]
+        return part.in_groups_of(smaller, start)
+
+    def in_groups_of(self, size: int, start: int = 0) -> "Codes":
+        """With groups that divide the present ones, in which the first column has index `start`."""
+        stop, device = start + self.codes.shape[1], self.codes.device
+        groups = torch.arange(start, stop, size, device=device) // (self.group_size or stop)
         zeros = None if self.zeros is None else self.zeros[:, groups]
-        return part._replace(scales=self.scales[:, groups], zeros=zeros, group_size=smaller)
+        return self._replace(scales=self.scales[:, groups], zeros=zeros, group_size=size)
 
     @staticmethod
-    def join(parts: Sequence["Codes"]) -> "Codes":
+    def join(parts: Sequence["Codes"], interleaves: bool = False) -> "Codes":
         """Stacks weights of one format along n. Those without zero points get the implied ones."""
         first = parts[0]
         for index, part in enumerate(parts):
@@ -45,12 +54,13 @@ class Codes(NamedTuple):
             if ours is not theirs and (ours is None or theirs is None or not ours.equal(theirs)):
                 raise ValueError(f"weights[{index}] has another g_idx than weights[0]")
         joined = first._replace(
-            codes=torch.cat([part.codes for part in parts]),
-            scales=torch.cat([part.scales for part in parts]),
+            codes=stacked_rows([part.codes for part in parts], interleaves),
+            scales=stacked_rows([part.scales for part in parts], interleaves),
         )
         if all(part.zeros is None for part in parts):
             return joined
-        return joined._replace(zeros=torch.cat([part._explicit_zeros() for part in parts]))
+        zeros = [part._explicit_zeros() for part in parts]
+        return joined._replace(zeros=stacked_rows(zeros, interleaves))
 
     def _explicit_zeros(self) -> torch.Tensor:
         if self.zeros is not None:

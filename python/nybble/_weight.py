@@ -49,7 +49,7 @@ class Weight:
         chosen = Scheme.named(scheme, group_size, zeros is None, sparse)
         if bits not in (None, chosen.bits):
             raise ValueError(f"bits is {bits}, but the scheme {scheme!r} has {chosen.bits}")
-        return _pack(Codes(codes, scales, zeros, chosen.bits, chosen.group_size, g_idx), chosen)
+        return pack(Codes(codes, scales, zeros, chosen.bits, chosen.group_size, g_idx), chosen)
 
     @staticmethod
     def join(weights: Sequence["Weight"]) -> "Weight":
@@ -64,10 +64,14 @@ class Weight:
                     f"weights[{index}] is {weight}, but must have the k, scheme, group size, dtype "
                     f"and device of {weights[0]}"
                 )
-        return _pack(Codes.join([weight.unpack() for weight in weights]), weights[0]._scheme)
+        return pack(Codes.join([weight.unpack() for weight in weights]), weights[0]._scheme)
 
     def _format(self) -> tuple[object, ...]:
         return self.shape[1], self.scheme, self.sparse, self.group_size, self.dtype, self.device
+
+    def _groups(self) -> list[int]:
+        """Each column's group, if they are not in order."""
+        return ops.group_index(self._packed, self._spec) if self._spec.sorted_k else []
 
     @property
     def shape(self) -> torch.Size:
@@ -128,7 +132,7 @@ class Weight:
 
     def paired(self) -> "Weight":
         """This weight packed for `linear(..., gate="halves")`, which is then its only use."""
-        return self if self._spec.paired else _pack(self.unpack(), self._scheme, paired=True)
+        return self if self._spec.paired else pack(self.unpack(), self._scheme, paired=True)
 
     def shard(self, rank: int, world: int, dim: int) -> "Weight":
         """Part `rank` of `torch.tensor_split(weight, world, dim)`.
@@ -149,9 +153,9 @@ class Weight:
                     f"the shard starts at column {start}, "
                     "but a sparse one must start at a multiple of 4"
                 )
-            return _pack(self.unpack().columns(start, stop), self._scheme, paired)
+            return pack(self.unpack().columns(start, stop), self._scheme, paired)
         rows = torch.arange(start, stop, device=self.device)
-        return _pack(
+        return pack(
             self.unpack().rows(torch.cat([rows, rows + size]) if paired else rows),
             self._scheme,
             paired,
@@ -164,9 +168,7 @@ class Weight:
         codes, zeros = self._packed.new_empty(n, k), self._packed.new_empty(n, groups)
         scales = torch.empty_like(zeros, dtype=self.dtype)
         ops.unpack(self._packed, self._spec, codes, scales, zeros)
-        g_idx = None
-        if self._spec.sorted_k:
-            g_idx = codes.new_tensor(ops.group_index(self._packed, self._spec), dtype=torch.int32)
+        g_idx = codes.new_tensor(self._groups(), dtype=torch.int32) if self._spec.sorted_k else None
         given_zeros = None if self.symmetric else zeros
         return Codes(codes, scales, given_zeros, self.bits, self.group_size, g_idx)
 
@@ -179,7 +181,7 @@ class Weight:
 
     def __reduce__(self) -> tuple[Callable[..., "Weight"], tuple[object, ...]]:
         if self._spec.paired:
-            return Weight.paired, (_pack(self.unpack(), self._scheme),)
+            return Weight.paired, (pack(self.unpack(), self._scheme),)
         return Weight.from_codes, (*self.unpack(), self.scheme, self.sparse)
 
     def __deepcopy__(self, memo: object) -> "Weight":
@@ -195,7 +197,7 @@ class Weight:
         )
 
 
-def _pack(source: Codes, scheme: Scheme, paired: bool = False) -> Weight:
+def pack(source: Codes, scheme: Scheme, paired: bool = False) -> Weight:
     """Takes the group size and the zero points from `source`, and the rest from `scheme`."""
     codes, scales, zeros, bits, group_size, g_idx = source
     check_tensor("codes", codes, dims=2)

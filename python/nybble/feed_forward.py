@@ -191,10 +191,12 @@ class Int8FeedForward(nn.Module):
     def _scratch_for(self, tokens: int) -> Tensor | None:
         if self.max_tokens and tokens > self.max_tokens:
             raise ValueError(f"x has {tokens} tokens, but max_tokens is {self.max_tokens}")
+        if not self.keep_scratch or torch.compiler.is_compiling():
+            return None
         device = self.w1.device
         on_gpu = device.type == "cuda"
         # A graph gets scratch of its own, which outlives any change of the layer's.
-        if not self.keep_scratch or (on_gpu and torch.cuda.is_current_stream_capturing()):
+        if on_gpu and torch.cuda.is_current_stream_capturing():
             return None
         stream = torch.cuda.current_stream(device) if on_gpu else None
         size = (self.max_tokens or tokens) * (self.w1.shape[0] + -self.w1.shape[0] % 16)

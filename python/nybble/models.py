@@ -6,7 +6,7 @@ Transformers takes seconds to import, so each function imports it when it is cal
 import os
 from collections import Counter
 from collections.abc import Collection
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import nn
@@ -15,7 +15,10 @@ from nybble._arguments import check_choice
 from nybble._native import DeviceLike, ops, resolve_device
 from nybble._quantize import quantize_to
 from nybble._schemes import FLOAT_DTYPES, GroupSize, Scheme
+from nybble.decoding import family
+from nybble.decoding.generate import Generate
 from nybble.layers import QuantizedLinear
+from nybble.parallel import Split, is_split, join_ranks
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -31,29 +34,37 @@ def convert(
     symmetric: bool | None = None,
     skip: Collection[str] = (),
     device: DeviceLike | None = None,
+    tensor_parallel: bool = False,
 ) -> Model:
     """Replaces the model's `nn.Linear` and `Conv1D` layers in place, and returns the model.
 
     These stay as they are: the output head, layers that share a weight or that Transformers keeps
     in float32, layers too small to shrink, and those in a module named in `skip`. With `device`,
     the model moves there, and never needs room there for its unquantized weights. If a layer
-    cannot be quantized, the model is left unchanged.
+    cannot be quantized, the model is left unchanged. With `tensor_parallel`, under `torchrun`,
+    each process keeps its share of each layer.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
     scheme = Scheme.named(quantize, group_size, symmetric)
-    target = None if device is None else resolve_device(device)
+    if is_split(model):
+        raise ValueError("the model is split over ranks already: quantize it in the same call")
+    target, split = None if device is None else resolve_device(device), None
+    if tensor_parallel:
+        target, split = join_ranks(device), _split_for(getattr(model, "config", None))
+    place = _keep_whole if split is None else split.layer
     layers = _layers_to_replace(model, scheme, [skip] if isinstance(skip, str) else skip)
     if not layers:
         raise ValueError(f"model, a {type(model).__name__}, holds no linear layer to quantize")
 
-    replacements: dict[nn.Module, QuantizedLinear] = {}
+    replacements: dict[nn.Module, nn.Module] = {}
     for name, layer in layers.items():
         if layer not in replacements:
-            replacements[layer] = _quantize_layer(name, layer, scheme, target)
+            replacements[layer] = place(name, _quantize_layer(name, layer, scheme, target))
     for name, layer in layers.items():
         model.set_submodule(name, replacements[layer])
-    return model if target is None else model.to(target)
+    del layer, layers, replacements  # Frees the old weights before layers are stacked.
+    return _finish(model, split, target)
 
 
 def from_pretrained(
@@ -65,46 +76,58 @@ def from_pretrained(
     group_size: GroupSize = "default",
     symmetric: bool | None = None,
     skip: Collection[str] = (),
+    tensor_parallel: bool = False,
 ) -> "PreTrainedModel":
-    """Loads an unquantized model from a folder or the Hugging Face hub, and converts it.
+    """Loads a model from a folder or the Hugging Face hub, onto nybble's layers.
 
+    An AWQ, GPTQ or compressed-tensors checkpoint is repacked. With `quantize`, an unquantized one
+    goes through `convert`.
     `dtype` defaults to the checkpoint's, and `device` to the GPU if nybble runs on it.
     """
+    from nybble.checkpoints.load import Checkpoint
+
     if quantize is not None:
         Scheme.named(quantize, group_size, symmetric)  # Fails before a long download.
     check_choice("dtype", dtype, (*FLOAT_DTYPES, None))
-    target = resolve_device(device)
-    model = _load(os.fspath(name_or_path), dtype)
+    target = join_ranks(device) if tensor_parallel else resolve_device(device)
+    checkpoint = Checkpoint(os.fspath(name_or_path))
+    if quantize is not None and checkpoint.is_quantized:
+        raise ValueError(f"quantize is {quantize!r}, but {checkpoint.name!r} is quantized already")
+    split = _split_for(checkpoint.config) if tensor_parallel else None
+    model = checkpoint.load(dtype, target, _keep_whole if split is None else split.layer)
     if quantize is None:
-        return nn.Module.to(model, target)
-    return convert(
-        model, quantize, group_size=group_size, symmetric=symmetric, skip=skip, device=target
-    )
+        return _finish(model, split, target)
+    options: Any = {"group_size": group_size, "symmetric": symmetric, "skip": skip}
+    return convert(model, quantize, device=target, tensor_parallel=tensor_parallel, **options)
 
 
-def weight_bytes(model: nn.Module) -> int:
-    """The memory that a model's parameters and quantized weights take."""
-    quantized = (layer.weight for layer in model.modules() if isinstance(layer, QuantizedLinear))
-    return sum(p.nbytes for p in model.parameters()) + sum(w.nbytes for w in quantized)
+def weight_bytes(model: nn.Module, unquantized: bool = False) -> int:
+    """The memory that a model's parameters and quantized weights take, or took before."""
+    quantized = {layer.stored for layer in model.modules() if isinstance(layer, QuantizedLinear)}
+    size = next((p.element_size() for p in model.parameters()), 2)
+    packed = sum(w.shape.numel() * size if unquantized else w.nbytes for w in quantized)
+    return sum(p.nbytes for p in model.parameters()) + packed
 
 
-def _load(name: str, dtype: torch.dtype | None) -> "PreTrainedModel":
-    import transformers
-    from safetensors import SafetensorError
+def _split_for(config: Any) -> Split:
+    if config is None or config.model_type not in (name.lower() for name in family.FAMILIES):
+        kinds = ", ".join(family.FAMILIES)
+        raise ValueError(f"tensor_parallel is True, but the model is not one of {kinds}")
+    return Split(config)
 
-    try:
-        config = transformers.AutoConfig.from_pretrained(name)
-        if getattr(config, "quantization_config", None):
-            raise ValueError("it is quantized already")
-        architecture = (config.architectures or ["AutoModel"])[0]
-        model_class = getattr(transformers, architecture, transformers.AutoModel)
-        model: PreTrainedModel = model_class.from_pretrained(
-            name, config=config, dtype=dtype or "auto"
-        )
-    except (OSError, ValueError, SafetensorError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise ValueError(f"the model is {name!r}, which cannot be loaded: {reason}") from error
-    return model
+
+def _keep_whole(_name: str, layer: nn.Module) -> nn.Module:
+    return layer
+
+
+def _finish(model: Model, split: Split | None, device: torch.device | None) -> Model:
+    if split is not None:
+        split.finish(model)
+    if family.is_in_family(model):
+        family.stack_projections(model)
+    if getattr(model, "can_generate", bool)() and "generate" not in vars(model):
+        vars(model)["generate"] = Generate(model)
+    return model if device is None else nn.Module.to(model, device)
 
 
 def _matrix(layer: nn.Module) -> torch.Tensor:

@@ -4,11 +4,12 @@ import time
 from collections.abc import Callable, Sequence
 from functools import cache
 from statistics import median
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 
 from nybble._weight import Weight
+from nybble.graphs import capture
 
 Call = Callable[[], object]
 Operand = TypeVar("Operand", bound=torch.Tensor | Weight)
@@ -33,18 +34,11 @@ def copies(operand: Operand) -> list[Operand]:
 def time_us(calls: Sequence[Call], device: torch.device) -> float:
     """The median time of one call, given one for each copy. A GPU runs them in a CUDA graph."""
     if device.type == "cpu":
-        return _median_seconds(lambda: [call() for call in calls]) * 1e6 / len(calls)
+        return _median_seconds(lambda: _run_all(calls)) * 1e6 / len(calls)
     sequence = list(calls) * -(-32 // len(calls))
     with torch.cuda.device(device):
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            calls[0]()
-            stream.synchronize()
-            graph.capture_begin()
-            for call in sequence:
-                call()
-            graph.capture_end()
+        calls[0]()
+        graph, _ = capture(lambda: _run_all(sequence))
         start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         milliseconds = []
         for _ in range(1 + _REPLAYS):
@@ -55,6 +49,37 @@ def time_us(calls: Sequence[Call], device: torch.device) -> float:
             milliseconds.append(start.elapsed_time(stop))
     time.sleep(min(_REST_SECONDS, _REST_RATIO * sum(milliseconds) / 1e3))
     return float(median(milliseconds[1:])) * 1e3 / len(sequence)
+
+
+def _run_all(calls: Sequence[Call]) -> None:
+    for call in calls:
+        call()
+
+
+class TimedStream:
+    """A streamer for `generate` that notes when each new token comes, and may pass it on."""
+
+    def __init__(self, streamer: Any = None) -> None:
+        self._streamer = streamer
+        self._times: list[float] = []
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self._times.append(time.perf_counter())
+        if self._streamer is not None:
+            self._streamer.put(tokens)
+
+    def end(self) -> None:
+        if self._streamer is not None:
+            self._streamer.end()
+
+    @property
+    def times(self) -> list[float]:
+        return self._times[1:]  # The prompt comes first.
+
+    def rate(self) -> float:
+        """Steps a second after the first, or 0 if there were none."""
+        first, *rest = self.times
+        return len(rest) / (rest[-1] - first) if rest else 0.0
 
 
 def floor_us(

@@ -11,7 +11,7 @@ void merge_attention(const TensorView& parts, const TensorView& part_lses,
                      Stream stream) {
   constexpr Checker kCheck("merge_attention");
   const Device device = parts.device;
-  kCheck.that(parts.rank == 4, "parts has ", parts.rank, " dimensions, but must have 4");
+  kCheck.rank("parts", parts, 4);
   const auto [count, tokens, heads, dv] = parts.shape;
   kCheck.that(dv % 8 == 0 && dv <= attn::kMlaValueSize, "parts has the head size ", dv,
               ", but it must be a multiple of 8 up to ", attn::kMlaValueSize);
@@ -19,17 +19,14 @@ void merge_attention(const TensorView& parts, const TensorView& part_lses,
       std::max({count, tokens, heads}) <= attn::kMaxLength && tokens * heads <= attn::kMaxLength,
       "parts has shape ", Shape(parts), ", but may have at most ", attn::kMaxLength,
       " parts and rows");
-  kCheck.tensor("parts", parts, Shape(parts), {DType::kFloat16, DType::kBFloat16, DType::kFloat32},
-                device);
-  kCheck.contiguous_rows("parts", parts);
+  kCheck.rows("parts", parts, Shape(parts), {DType::kFloat16, DType::kBFloat16, DType::kFloat32},
+              device);
   kCheck.tensor("part_lses", part_lses, {count, tokens, heads}, {DType::kFloat32}, device);
-  kCheck.tensor("out", out, {tokens, heads, dv},
-                {DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat8E4M3}, device);
-  kCheck.contiguous_rows("out", out);
+  kCheck.rows("out", out, {tokens, heads, dv},
+              {DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat8E4M3}, device);
   kCheck.aligned_rows("out", out, 4);
   if (lse) {
-    kCheck.tensor("lse", *lse, {tokens, heads}, {DType::kFloat32}, device);
-    kCheck.contiguous_rows("lse", *lse);
+    kCheck.rows("lse", *lse, {tokens, heads}, {DType::kFloat32}, device);
   }
   kCheck.results({{"out", out}, {"lse", lse}}, {{"parts", parts}, {"part_lses", part_lses}});
   require_backend(kCheck.op(), device);

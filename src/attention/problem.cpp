@@ -38,8 +38,7 @@ class Builder {
 
   void check_values(const char* name, const TensorView& view, const Shape& shape,
                     std::initializer_list<DType> dtypes, int alignment = kAlignment) const {
-    kCheck.tensor(name, view, shape, dtypes, q_.device);
-    kCheck.contiguous_rows(name, view);
+    kCheck.rows(name, view, shape, dtypes, q_.device);
     kCheck.aligned_rows(name, view, alignment);
   }
 
@@ -201,8 +200,7 @@ class Builder {
   Heads statistic(const char* name, const std::optional<MutableTensorView>& view,
                   const Shape& shape) const {
     if (!view) return {};
-    kCheck.tensor(name, *view, shape, {DType::kFloat32}, q_.device);
-    kCheck.contiguous_rows(name, *view);
+    kCheck.rows(name, *view, shape, {DType::kFloat32}, q_.device);
     return heads_of(*view, q_.rank == 3);
   }
 
@@ -220,8 +218,7 @@ class Builder {
     output.lse = statistic("lse", options_.lse, Shape(q_).without_last());
     output.stats = statistic("stats", options_.stats, Shape(q_).with_last(2));
     if (const auto& sinks = options_.sinks) {
-      kCheck.tensor("sinks", *sinks, {from_end(q_, 2)}, {DType::kFloat32}, q_.device);
-      kCheck.contiguous_rows("sinks", *sinks);
+      kCheck.rows("sinks", *sinks, {from_end(q_, 2)}, {DType::kFloat32}, q_.device);
       output.sinks = static_cast<const float*>(sinks->data);
     }
     multiply(output.v_scale, "v_scale", options_.v_scale);

@@ -24,8 +24,7 @@ void check_weight(const char* name, const Weight& weight, const char* bias_name,
               " must be a w8a8 weight that is not paired");
   kCheck.that(weight.device == device, name, " is on ", weight.device, ", but must be on ", device);
   if (!bias) return;
-  kCheck.tensor(bias_name, *bias, {weight.spec.n}, {kFloat32, kFloat16, kBFloat16}, device);
-  kCheck.contiguous_rows(bias_name, *bias);
+  kCheck.rows(bias_name, *bias, {weight.spec.n}, {kFloat32, kFloat16, kBFloat16}, device);
 }
 
 bool is_integer(DType dtype) { return dtype == kInt8 || dtype == kInt32; }

@@ -32,8 +32,7 @@ void check_magnitudes(const Checker& check, const char* name, const TensorView& 
 Weight weight_in(const Checker& check, const WeightSpec& spec, const MutableTensorView& storage) {
   const Weight weight{spec, storage.data, storage.device};
   validate(check, weight);
-  check.tensor("storage", storage, {packed_bytes(spec)}, {DType::kUInt8}, storage.device);
-  check.contiguous_rows("storage", storage);
+  check.rows("storage", storage, {packed_bytes(spec)}, {DType::kUInt8}, storage.device);
   return weight;
 }
 

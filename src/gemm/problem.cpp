@@ -12,9 +12,8 @@ using enum DType;
 Rows checked_rows(const char* name, const TensorView& view, const Shape& shape,
                   const WeightOperand& weight, std::initializer_list<DType> dtypes,
                   int64_t single_stride) {
-  weight.layout.takes_bytes() ? kCheck.tensor(name, view, shape, dtypes, weight.device)
-                              : kCheck.tensor(name, view, shape, {weight.dtype}, weight.device);
-  kCheck.contiguous_rows(name, view);
+  weight.layout.takes_bytes() ? kCheck.rows(name, view, shape, dtypes, weight.device)
+                              : kCheck.rows(name, view, shape, {weight.dtype}, weight.device);
   return Rows::of(view, single_stride);
 }
 
@@ -27,7 +26,7 @@ WeightOperand operand_of(const Weight& weight) {
 }
 
 WeightOperand operand_of(const TensorView& weight) {
-  kCheck.that(weight.rank == 2, "the weight has ", weight.rank, " dimensions, but must have 2");
+  kCheck.rank("the weight", weight, 2);
   const int64_t n = weight.shape[0];
   const int64_t k = weight.shape[1];
   kCheck.that(std::min(n, k) >= 1 && std::max(n, k) <= WeightSpec::kMaxExtent,
@@ -180,7 +179,7 @@ WeightOperand make_weight(const LinearWeight& weight) {
 Problem make_product(const TensorView& x, const LinearWeight& weight) {
   const WeightOperand operand = make_weight(weight);
   const int k = operand.k;
-  kCheck.that(x.rank == 2, "x has ", x.rank, " dimensions, but must have 2");
+  kCheck.rank("x", x, 2);
   kCheck.that(x.shape[1] == k, "x has ", x.shape[1], " columns, but the weight has ", k);
   const int64_t m = x.shape[0];
   kCheck.that(m >= 0 && m <= kMaxTokens, "x has ", m, " rows, but must have 0 to ", kMaxTokens);

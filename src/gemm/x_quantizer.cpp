@@ -38,15 +38,9 @@ constexpr Checker kCheck("quantize_activations");
 
 void quantize(const TensorView& x, const MutableTensorView& out, const Scale& scale,
               bool finds_scales, Stream stream) {
-  kCheck.that(x.rank == 2, "x has ", x.rank, " dimensions, but must have 2");
+  kCheck.matrix("x", x, kMaxTokens, WeightSpec::kMaxExtent);
+  kCheck.rows("out", out, Shape(x), {DType::kInt8, DType::kFloat8E4M3}, x.device);
   const int64_t m = x.shape[0];
-  kCheck.that(m <= kMaxTokens && x.shape[1] >= 1 && x.shape[1] <= WeightSpec::kMaxExtent,
-              "x has shape ", Shape(x), ", but must have at most ", kMaxTokens, " rows, and 1 to ",
-              WeightSpec::kMaxExtent, " columns");
-  kCheck.tensor("x", x, Shape(x), {DType::kFloat16, DType::kBFloat16, DType::kFloat32}, x.device);
-  kCheck.tensor("out", out, Shape(x), {DType::kInt8, DType::kFloat8E4M3}, x.device);
-  kCheck.contiguous_rows("x", x);
-  kCheck.contiguous_rows("out", out);
   const XQuantizer quantizer{Activations::of(x), m, Rows::of(out),
                              make_x_scale(kCheck, "scale", scale, m, x.device), finds_scales};
   finds_scales ? kCheck.results({{"out", out}, {"scales", scale.tensor}}, {{"x", x}})

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cuda/ptx>
 
+#include "ptx/global.h"
 #include "ptx/shared.cuh"
 
 namespace nybble::ptx {
@@ -149,10 +150,6 @@ __device__ __forceinline__ void cp_async_bulk(SharedAddress target, const void* 
       " [%0], [%1], %2, [%3], %4;" ::"r"(target),
       "l"(source), "r"(bytes), "r"(barrier), "l"(l2_policy)
       : "memory");
-}
-
-__device__ __forceinline__ void prefetch_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 }  // namespace nybble::ptx

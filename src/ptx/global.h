@@ -20,6 +20,12 @@ NYBBLE_HD T* opaque(T* address) {
   return address;
 }
 
+NYBBLE_HD void prefetch_l2([[maybe_unused]] const void* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
 template <int kBytes>
 NYBBLE_HD void load_if(uint32_t* words, const void* source, bool wanted) {
 #ifdef __CUDA_ARCH__

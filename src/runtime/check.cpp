@@ -112,6 +112,25 @@ void Checker::contiguous_rows(const char* name, const TensorView& view) const {
        view.strides[last], " in its last dimension, but must have 1");
 }
 
+void Checker::rank(const char* name, const TensorView& view, int rank) const {
+  that(view.rank == rank, name, " has ", view.rank, " dimensions, but must have ", rank);
+}
+
+void Checker::rows(const char* name, const TensorView& view, const Shape& shape,
+                   std::initializer_list<DType> dtypes, Device device) const {
+  tensor(name, view, shape, dtypes, device);
+  contiguous_rows(name, view);
+}
+
+void Checker::matrix(const char* name, const TensorView& view, int64_t max_rows,
+                     int64_t max_cols) const {
+  rank(name, view, 2);
+  that(view.shape[0] <= max_rows && view.shape[1] >= 1 && view.shape[1] <= max_cols, name,
+       " has shape ", Shape(view), ", but must have at most ", max_rows, " rows, and 1 to ",
+       max_cols, " columns");
+  rows(name, view, Shape(view), {DType::kFloat16, DType::kBFloat16, DType::kFloat32}, view.device);
+}
+
 void Checker::aligned_rows(const char* name, const TensorView& view, int elements) const {
   if (is_empty(view)) return;
   const int bytes = elements * size_of(view.dtype);

@@ -92,7 +92,15 @@ class Checker {
   void tensor(const char* name, const TensorView& view, const Shape& shape,
               std::initializer_list<DType> dtypes, Device device) const;
 
+  void rank(const char* name, const TensorView& view, int rank) const;
   void contiguous_rows(const char* name, const TensorView& view) const;
+
+  /// `tensor` and `contiguous_rows`.
+  void rows(const char* name, const TensorView& view, const Shape& shape,
+            std::initializer_list<DType> dtypes, Device device) const;
+
+  /// Checks a matrix of floats with contiguous rows that sets a call's sizes.
+  void matrix(const char* name, const TensorView& view, int64_t max_rows, int64_t max_cols) const;
 
   /// Checks that every row starts at a multiple of so many elements.
   void aligned_rows(const char* name, const TensorView& view, int elements) const;

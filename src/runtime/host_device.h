@@ -8,12 +8,15 @@
 
 #ifdef __CUDACC__
 #define NYBBLE_HD __host__ __device__ __forceinline__
+#define NYBBLE_PRAGMA(text) _Pragma(#text)
 #define NYBBLE_UNROLL _Pragma("unroll")
+#define NYBBLE_UNROLL_BY(count) NYBBLE_PRAGMA(unroll count)
 /// Lets the template that follows take functions that run only on the host, or only on the GPU.
 #define NYBBLE_ANY_CALLER _Pragma("nv_exec_check_disable")
 #else
 #define NYBBLE_HD __attribute__((always_inline)) inline
 #define NYBBLE_UNROLL
+#define NYBBLE_UNROLL_BY(count)
 #define NYBBLE_ANY_CALLER
 #endif
 

@@ -1,5 +1,6 @@
 import csv
 import re
+import shutil
 import subprocess
 import sys
 
@@ -95,3 +96,23 @@ def test_bench_writes_csv(device, capsys):
         float(row[c]) > 0 for row in rows for c in ("nybble_us", "floor_us", "torch_dense_us")
     )
     assert all(bool(row["torch_int4_us"]) == (device.type == "cuda") for row in rows)
+
+
+def test_generate_applies_the_chat_template(folder, tmp_path, capsys):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text("w7 {{ messages[0].content }} w8")
+    texts = []
+    for arguments in (["w3"], ["w7 w3 w8", "--raw"], ["w3", "--raw"]):
+        assert main(["generate", str(tmp_path), "--prompt", *arguments]) == 0
+        texts.append(capsys.readouterr().out.split()[:20])
+    assert texts[0] == texts[1] != texts[2]
+
+
+@pytest.mark.parametrize("extra", [[], ["--random-weights"]])
+def test_bench_times_a_model(device, folder, tmp_path, capsys, extra):
+    model = shutil.copy(f"{folder}/config.json", tmp_path) if extra else folder
+    sizes = ["--batch", "1", "3", "--prompt-tokens", "9", "--new-tokens", "4"]
+    assert main(["bench", "--model", model, *extra, *sizes, "--csv", "--device", str(device)]) == 0
+    rows = list(csv.DictReader(capsys.readouterr().out.splitlines()))
+    assert [(row["scheme"], row["batch"]) for row in rows] == [("w4a16", "1"), ("w4a16", "3")]
+    assert all(float(row[c]) > 0 for row in rows for c in ("first_ms", "tokens/s", "floor"))

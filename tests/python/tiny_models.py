@@ -1,6 +1,9 @@
 """Small Transformers models with random weights."""
 
+import copy
+
 import tokenizers
+import torch
 import transformers
 
 WORDS = ["<unk>", *(f"w{i}" for i in range(199))]
@@ -43,3 +46,30 @@ def tokenizer():
     )
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+DECODERS = {
+    "llama": ("Llama", {"rope_parameters": LLAMA3 | {"rope_theta": 5e5}}),
+    "biased": ("Llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
+    "mistral": ("Mistral", {"sliding_window": 7, "head_dim": 24}),
+    "qwen2": ("Qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+    "qwen3": ("Qwen3", {"head_dim": 64, "tie_word_embeddings": True, "rope_parameters": YARN}),
+    "phi3": ("Phi3", {"pad_token_id": 0}),
+    "mixtral": ("Mixtral", {"num_local_experts": 2}),
+}
+
+
+def decoder(kind="llama", **changes):
+    """With weights so large that every part of a layer matters."""
+    family, settings = DECODERS[kind]
+    sizes = {"vocab_size": len(WORDS), "hidden_size": 128, "intermediate_size": 320}
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= {"max_position_embeddings": 1024, "eos_token_id": None, "initializer_range": 0.1}
+    config = getattr(transformers, f"{family}Config")(**copy.deepcopy(sizes | settings | changes))
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for parameter in model.parameters():
+        if parameter.dim() == 1:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    return model

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from nybble.cli import bench, generate, info
+from nybble.cli import bench, generate, info, quantize
 
 
 class _Parser(argparse.ArgumentParser):
@@ -16,7 +16,8 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="nybble", description="Kernels for quantized transformer inference.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"generate": generate, "bench": bench, "info": info}.items():
+    modules = {"generate": generate, "quantize": quantize, "bench": bench, "info": info}
+    for name, module in modules.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

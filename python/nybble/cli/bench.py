@@ -1,10 +1,11 @@
-"""Time `linear` beside the hardware's floor and torch's kernels, in microseconds."""
+"""Time `linear` beside the hardware's floor and torch's kernels, or time a whole model."""
 
 import argparse
 import csv
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import product
 
 import torch
 
@@ -13,7 +14,7 @@ from nybble._native import resolve_device
 from nybble._quantize import quantize_activations, quantize_to
 from nybble._schemes import SCHEMES, Scheme
 from nybble._weight import Weight
-from nybble.cli import options, peers
+from nybble.cli import bench_model, options, peers
 from nybble.timing import copies, floor_us, time_us
 
 _LLAMA_8B_SHAPES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
@@ -27,7 +28,7 @@ _BYTE_COLUMNS = ["torch_8_bits_us", "from_16_bits_us"]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--scheme", nargs="+", choices=[*SCHEMES, "sparse", *_DENSE], default=["w4a16"]
+        "--scheme", nargs="+", choices=[*SCHEMES, "sparse", *_DENSE], help="default: w4a16"
     )
     parser.add_argument(
         "--shape",
@@ -44,26 +45,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="M",
         help="default: 1 8 16; 1 on a CPU",
     )
-    parser.add_argument("--dtype", choices=options.DTYPES, default="bfloat16")
-    parser.add_argument("--zero-points", action="store_true", help="default: symmetric")
+    parser.add_argument("--dtype", choices=options.DTYPES, help="default: bfloat16, or a model's")
+    parser.add_argument("--zero-points", action=argparse.BooleanOptionalAction, help="default: symmetric, or for a model as the scheme has it")
     parser.add_argument("--no-torch", action="store_true", help="leave torch's kernels out")
     parser.add_argument("--tune", action="store_true", help="time every plan, the chosen one first")
     parser.add_argument("--csv", action="store_true", help="print CSV instead of a table")
     options.add_format_arguments(parser)
+    bench_model.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     device = resolve_device(args.device)
-    columns = _COLUMNS + _BYTE_COLUMNS * any(name in _BYTE_SCHEMES for name in args.scheme)
+    if args.model:
+        columns, rows = bench_model.COLUMNS, bench_model.rows(args)
+    else:
+        names = args.scheme or ["w4a16"]
+        columns = _COLUMNS + _BYTE_COLUMNS * any(name in _BYTE_SCHEMES for name in names)
+        cases = product(names, args.shape)
+        rows = (row for case in cases for row in _time_shape(*case, args, device))
     write = csv.writer(sys.stdout, lineterminator="\n").writerow
     if not args.csv:
         write = partial(_print_aligned, columns)
     write(columns + ["plan"] * args.tune)
-    for name in args.scheme:
-        for shape in args.shape:
-            for row in _time_shape(name, shape, args, device):
-                write([row.get(column, "") for column in columns + ["plan"] * args.tune])
-                sys.stdout.flush()
+    for row in rows:
+        write([row.get(column, "") for column in columns + ["plan"] * args.tune])
+        sys.stdout.flush()
 
 
 def _shape(text: str) -> tuple[int, int]:
@@ -82,7 +88,7 @@ def _time_shape(
     name: str, shape: tuple[int, int], args: argparse.Namespace, device: torch.device
 ) -> Iterator[dict[str, str]]:
     n, k = shape
-    dtype = _DENSE.get(name) or options.DTYPES[args.dtype]
+    dtype = _DENSE.get(name) or options.DTYPES[args.dtype or "bfloat16"]
     dense = torch.randn(n, k, dtype=dtype, device=device) / k**0.5
     weight: Weight | torch.Tensor = dense
     sparse = name == "sparse"

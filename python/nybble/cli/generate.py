@@ -1,24 +1,25 @@
-"""Quantize a model, and stream the text that it generates."""
+"""Stream the text that a model generates. Under torchrun, the processes share the model."""
 
 import argparse
+import os
 import sys
 import time
 from typing import Any
 
 import torch
 
-from nybble._native import backend, resolve_device
+from nybble._native import backend
 from nybble._schemes import SCHEMES
 from nybble.cli import options
-from nybble.models import convert, from_pretrained, weight_bytes
+from nybble.decoding.generate import context_length
+from nybble.models import from_pretrained, weight_bytes
+from nybble.timing import TimedStream
 
 _DTYPES = options.DTYPES | {"float32": torch.float32}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model", metavar="MODEL", help="a folder, or a name on the Hugging Face hub"
-    )
+    options.add_model_argument(parser)
     parser.add_argument("--prompt", required=True)
     parser.add_argument(
         "--quantize", choices=SCHEMES, help="default: leave the weights as they are"
@@ -30,44 +31,53 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
-    device = resolve_device(args.device)
-    model: Any = from_pretrained(args.model, dtype=_DTYPES.get(args.dtype), device="cpu")
+    transformers = options.quiet_transformers()
+    is_parallel = int(os.environ.get("WORLD_SIZE", "1")) > 1
+    model: Any = from_pretrained(
+        args.model,
+        args.quantize,
+        _DTYPES.get(args.dtype),
+        args.device,
+        group_size=options.group_size(args),
+        tensor_parallel=is_parallel,
+    )
     if not model.can_generate():
         raise ValueError(
             f"the model is {args.model!r}, a {type(model).__name__}: it writes no text"
         )
-    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-    prompt = _encode(tokenizer, args.prompt, args.raw)
-    new_tokens = min(args.max_new_tokens, _room_after(prompt.shape[1], model.config))
+    tokenizer = options.tokenizer_of(args.model)
+    prompt = _encode(tokenizer, args.prompt, args.raw).to(model.device)
+    limit = context_length(model.config)
+    if prompt.shape[1] >= limit:
+        raise ValueError(f"--prompt has {prompt.shape[1]} tokens, but must have fewer than {limit}")
 
-    bytes_before = weight_bytes(model)
-    if args.quantize:
-        convert(model, args.quantize, group_size=options.group_size(args), device=device)
-    model.to(device)
-
-    stream = _TimedStream(
-        transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    )
-    prompt = prompt.to(device)
+    speaks = not is_parallel or torch.distributed.get_rank() == 0
+    text = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    stream, start = TimedStream(text if speaks else None), time.perf_counter()
     with torch.inference_mode():
         model.generate(
             prompt,
             attention_mask=torch.ones_like(prompt),
-            max_new_tokens=new_tokens,
+            max_new_tokens=min(args.max_new_tokens, limit - prompt.shape[1]),
             do_sample=False,
             num_beams=1,
             streamer=stream,
         )
+    if is_parallel:
+        torch.distributed.destroy_process_group()
+    if speaks:
+        _report(model, stream, start, args.quantize)
 
-    memory = f"{bytes_before / 1e6:.1f} MB"
-    if args.quantize:
-        memory += f" before, {weight_bytes(model) / 1e6:.1f} MB after {args.quantize}"
-    print(f"\n{stream.summary()} on {device} (back end {backend(device)})", file=sys.stderr)
+
+def _report(model: Any, stream: TimedStream, start: float, scheme: str | None) -> None:
+    speed = f"{len(stream.times)} tokens: the first in {stream.times[0] - start:.2f} s"
+    if stream.rate():
+        speed += f", then {stream.rate():.1f} tokens/s"
+    memory = f"{weight_bytes(model) / 1e6:.1f} MB"
+    if scheme:
+        before = weight_bytes(model, unquantized=True)
+        memory = f"{before / 1e6:.1f} MB before, {memory} after {scheme}"
+    print(f"\n{speed} on {model.device} (back end {backend(model.device)})", file=sys.stderr)
     print(f"weights: {memory}", file=sys.stderr)
 
 
@@ -81,30 +91,3 @@ def _encode(tokenizer: Any, text: str, raw: bool) -> torch.Tensor:
     if not tokens:
         raise ValueError(f"--prompt is {text!r}, but must hold at least one token")
     return torch.tensor([tokens])
-
-
-def _room_after(prompt_tokens: int, config: Any) -> int:
-    limit = getattr(config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
-    if prompt_tokens >= limit:
-        raise ValueError(f"--prompt has {prompt_tokens} tokens, but must have fewer than {limit}")
-    return limit - prompt_tokens
-
-
-class _TimedStream:
-    """Wraps a Transformers streamer, which is given the prompt and then each new token."""
-
-    def __init__(self, streamer: Any) -> None:
-        self._streamer = streamer
-        self._times: list[float] = []
-
-    def put(self, tokens: torch.Tensor) -> None:
-        self._times.append(time.perf_counter())
-        self._streamer.put(tokens)
-
-    def end(self) -> None:
-        self._streamer.end()
-
-    def summary(self) -> str:
-        start, first, *rest = self._times
-        text = f"{1 + len(rest)} tokens: the first in {first - start:.2f} s"
-        return f"{text}, then {len(rest) / (rest[-1] - first):.1f} tokens/s" if rest else text

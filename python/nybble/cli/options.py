@@ -1,6 +1,8 @@
 """Options that several commands share."""
 
 import argparse
+import sys
+from typing import Any
 
 import torch
 
@@ -16,6 +18,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def add_model_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", help="a folder, or a name on the Hugging Face hub"
+    )
+
+
 def add_format_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--group-size",
@@ -29,3 +37,20 @@ def add_format_arguments(parser: argparse.ArgumentParser) -> None:
 
 def group_size(args: argparse.Namespace) -> GroupSize:
     return _GROUP_SIZES.get(args.group_size, "default")
+
+
+def quiet_transformers() -> Any:
+    """The module, which then shows only errors, and progress bars only on a terminal."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def tokenizer_of(model: str) -> Any:
+    try:
+        return quiet_transformers().AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"the model is {model!r}, whose tokenizer cannot be loaded: {error}") from None

@@ -6,7 +6,7 @@ execute_process(
 )
 
 add_library(nybble_ops MODULE
-  attention_ops.cpp convert.cpp feed_forward_ops.cpp linear_ops.cpp weight_ops.cpp
+  attention_ops.cpp convert.cpp decoder_ops.cpp feed_forward_ops.cpp linear_ops.cpp weight_ops.cpp
 )
 target_include_directories(nybble_ops SYSTEM PRIVATE ${torch_folder}/include)
 # The stable ABI of torch 2.10, which every later version keeps.

@@ -10,22 +10,6 @@ using Tensors = std::vector<Tensor>;
 using Integers = std::vector<int64_t>;
 using Numbers = std::vector<double>;
 
-// The tensor, or a copy if its heads are not contiguous and aligned.
-Tensor with_aligned_heads(const Tensor& tensor) {
-  constexpr int64_t kValues = 8;
-  const auto sizes = tensor.sizes();
-  const auto strides = tensor.strides();
-  bool suits =
-      reinterpret_cast<uintptr_t>(tensor.data_ptr()) % (kValues * tensor.element_size()) == 0;
-  for (size_t dim = 0; dim < sizes.size(); ++dim) {
-    const bool is_last = dim + 1 == sizes.size();
-    suits =
-        suits && (sizes[dim] == 1 || (is_last ? strides[dim] == 1 : strides[dim] % kValues == 0));
-  }
-  if (suits) return tensor;
-  return tensor.is_contiguous() ? torch::stable::clone(tensor) : torch::stable::contiguous(tensor);
-}
-
 // Each argument costs host time, so the optional tensors cross in lists. _attention.py gives their
 // order, and a bit for each one says whether it is there.
 class Arguments {

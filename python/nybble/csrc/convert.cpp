@@ -125,6 +125,21 @@ Tensor aligned(const Tensor& tensor) {
   return is_aligned ? tensor : torch::stable::clone(tensor);
 }
 
+Tensor with_aligned_heads(const Tensor& tensor) {
+  constexpr int64_t kValues = 8;
+  const auto sizes = tensor.sizes();
+  const auto strides = tensor.strides();
+  bool suits =
+      reinterpret_cast<uintptr_t>(tensor.data_ptr()) % (kValues * tensor.element_size()) == 0;
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    const bool is_last = dim + 1 == sizes.size();
+    suits =
+        suits && (sizes[dim] == 1 || (is_last ? strides[dim] == 1 : strides[dim] % kValues == 0));
+  }
+  if (suits) return tensor;
+  return tensor.is_contiguous() ? torch::stable::clone(tensor) : torch::stable::contiguous(tensor);
+}
+
 Input Input::of(const char* name, const Tensor& tensor) {
   Tensor owner = aligned(tensor);
   if (const auto view = to_rows(name, owner)) return {std::move(owner), *view};

@@ -41,6 +41,9 @@ std::optional<MutableTensorView> to_rows(const char* name, const Tensor& tensor)
 /// The tensor, or a copy if its elements are not aligned, as those mapped from a file may be.
 Tensor aligned(const Tensor& tensor);
 
+/// The tensor, or a copy if its heads are not contiguous and aligned.
+Tensor with_aligned_heads(const Tensor& tensor);
+
 /// An operand as a matrix with contiguous rows, copied if need be.
 struct Input {
   Tensor owner;

@@ -1,0 +1,107 @@
+"""What a decoder needs beside `linear` and `attention`. docs/decoder.md has the details."""
+
+import torch
+from torch import Tensor
+
+from nybble._arguments import check_integer, check_number, check_tensor
+from nybble._native import ops
+
+_rms_norm = ops.rms_norm.default
+_append_kv = ops.append_kv.default
+_sample = ops.sample.default
+
+# The flags in the marks of `sample`.
+REPEATED = 1
+BANNED = 2
+
+
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float = 1e-6) -> Tensor:
+    """`x * weight / sqrt(mean(x * x) + epsilon)` over the last dimension, rounded once."""
+    normed: Tensor = _rms_norm(
+        check_tensor("x", x), check_tensor("weight", weight), check_number("epsilon", epsilon)
+    )
+    return normed
+
+
+def append_kv(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    *,
+    q: Tensor | None = None,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    epsilon: float = 1e-6,
+    rotations: Tensor | None = None,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
+) -> None:
+    """Writes new tokens' keys and values, `[tokens, kv_heads, d]`, to a paged cache.
+
+    Args:
+        k_cache: `[pages, page_size, kv_heads, d]`, in k's dtype or float8_e4m3fn. So is `v_cache`.
+        slots: int32 `[tokens]`, `page * page_size + slot`. One outside the cache stores nothing.
+        q: `[tokens, heads, d]`, which is normalized and rotated in place.
+        q_norm: `[d]`, the weight of an `rms_norm` over each head. So is `k_norm`.
+        rotations: float32 `[tokens, d]`, each token's d / 2 cosines and then its sines.
+        k_scale: what a stored 1 is worth. So is `v_scale`.
+    """
+    _check_tensors(q=q, q_norm=q_norm, k_norm=k_norm, rotations=rotations)
+    _append_kv(
+        check_tensor("k", k),
+        check_tensor("v", v),
+        check_tensor("k_cache", k_cache),
+        check_tensor("v_cache", v_cache),
+        check_tensor("slots", slots),
+        q,
+        q_norm,
+        k_norm,
+        check_number("epsilon", epsilon),
+        rotations,
+        check_number("k_scale", k_scale),
+        check_number("v_scale", v_scale),
+    )
+
+
+def sample(
+    logits: Tensor,
+    noise: Tensor | None = None,
+    *,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    marks: Tensor | None = None,
+    repetition_penalty: float = 1.0,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Picks an int32 token for each row of `logits`, `[batch, vocabulary]`.
+
+    Args:
+        noise: float32 like `logits`, fresh from `exponential_()`. Without it, the largest wins.
+        top_k: if not 0, keeps so many of the largest logits, and their equals.
+        top_p: keeps the fewest largest ones that have this probability, and their equals.
+        marks: uint8 like `logits`. 1 marks a token for `repetition_penalty`, and 2 or 3 bans it.
+    """
+    check_tensor("logits", logits, dims=2)
+    _check_tensors(noise=noise, marks=marks, out=out)
+    if out is None:
+        out = logits.new_empty(logits.shape[0], dtype=torch.int32)
+    _sample(
+        logits,
+        marks,
+        check_number("repetition_penalty", repetition_penalty),
+        noise,
+        check_number("temperature", temperature),
+        check_integer("top_k", top_k, 0),
+        check_number("top_p", top_p),
+        out,
+    )
+    return out
+
+
+def _check_tensors(**optional: object) -> None:
+    for name, value in optional.items():
+        if value is not None:
+            check_tensor(name, value)

@@ -1,0 +1,1 @@
+"""Reads and writes public checkpoint formats. Its modules import Transformers."""

@@ -1,0 +1,1 @@
+"""Generation with the fused decoder, for the Llama family."""

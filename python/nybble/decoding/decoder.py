@@ -1,0 +1,186 @@
+"""One pass through a model of the Llama family, made of nybble's operators."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from nybble._attention import attention
+from nybble._decoder_ops import append_kv, rms_norm
+from nybble._linear import linear
+from nybble._weight import Weight
+from nybble.decoding import family
+from nybble.decoding.cache import CacheForm, KvCache
+from nybble.layers import QuantizedLinear, stack_of
+from nybble.parallel import is_split
+
+
+class Tokens(NamedTuple):
+    """The tokens of a pass, packed, and where they belong."""
+
+    ids: Tensor
+    rotations: Tensor
+    slots: Tensor
+    kv_lens: Tensor
+    page_table: Tensor
+    q_starts: Tensor | None = None  # Without it, each sequence has one token.
+    max_q_len: int | None = None
+
+
+class Product(NamedTuple):
+    weight: Weight | Tensor
+    bias: Tensor | None
+    x_scale: float | None
+
+    @staticmethod
+    def of(layer: Any) -> "Product":
+        x_scale = layer.x_scale if isinstance(layer, QuantizedLinear) else None
+        return Product(layer.weight, layer.bias, x_scale)
+
+    @staticmethod
+    def of_all(parent: nn.Module, names: Sequence[str]) -> list["Product"]:
+        """One for a stack of layers, or else one for each."""
+        layers: list[Any] = [getattr(parent, name) for name in names]
+        stack = stack_of(layers)
+        if stack is None:
+            return [Product.of(layer) for layer in layers]
+        given = [layer.bias for layer in layers if layer.bias is not None]
+        if not given:
+            return [Product(stack.weight, None, layers[0].x_scale)]
+        biases = [
+            given[0].new_zeros(layer.out_features) if layer.bias is None else layer.bias
+            for layer in layers
+        ]
+        return [Product(stack.weight, stack.joined_bias(biases), layers[0].x_scale)]
+
+    def __call__(self, x: Tensor, **options: Any) -> Tensor:
+        if self.weight.dtype != x.dtype:
+            options["out_dtype"] = x.dtype
+        return linear(x, self.weight, self.bias, x_scale=self.x_scale, **options)
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    epsilon: float
+
+    @staticmethod
+    def of(module: Any) -> "Norm":
+        return Norm(module.weight, module.variance_epsilon)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return rms_norm(x, *self)
+
+
+class Layer:
+    def __init__(self, layer: Any, is_split: bool) -> None:
+        own, mlp = layer.self_attn, layer.mlp
+        self.is_split = is_split
+        self.attention_norm = Norm.of(layer.input_layernorm)
+        self.qkv = Product.of_all(own, family.QKV)
+        self.head_size: int = own.head_dim
+        self.heads = [getattr(own, name).out_features // own.head_dim for name in family.QKV]
+        self.head_norms = {}
+        if hasattr(own, "q_norm"):
+            self.head_norms = {"q_norm": own.q_norm.weight, "k_norm": own.k_norm.weight}
+            self.head_norms["epsilon"] = own.q_norm.variance_epsilon
+        self.scale: float = own.scaling
+        self.window = family.window_of(own)
+        self.output = Product.of(own.o_proj)
+        self.mlp_norm = Norm.of(layer.post_attention_layernorm)
+        self.gate_up = Product.of_all(mlp, family.GATE_UP)
+        self.activation = family.activation_of(mlp)
+        self.down = Product.of(mlp.down_proj)
+
+    def attend(self, states: Tensor, tokens: Tokens, pool: tuple[Tensor, Tensor]) -> Tensor:
+        x = self.attention_norm(states)
+        parts = [product(x).view(len(x), -1, self.head_size) for product in self.qkv]
+        q, k, v = parts if len(parts) > 1 else parts[0].split_with_sizes(self.heads, 1)
+        append_kv(k, v, *pool, tokens.slots, q=q, rotations=tokens.rotations, **self.head_norms)
+        result: Tensor = attention(
+            q[:, None] if tokens.q_starts is None else q,
+            *pool,
+            causal=True,
+            scale=self.scale,
+            window=self.window,
+            kv_lens=tokens.kv_lens,
+            page_table=tokens.page_table,
+            q_starts=tokens.q_starts,
+            max_q_len=tokens.max_q_len,
+        )
+        return result.view(len(x), -1)
+
+    def finish(self, states: Tensor, attended: Tensor) -> None:
+        """Updates `states` in place."""
+        self._add(states, self.output, attended)
+        x = self.mlp_norm(states)
+        if len(self.gate_up) == 1:
+            hidden = self.gate_up[0](x, activation=self.activation, gate="interleaved")
+        else:
+            gate, up = self.gate_up
+            hidden = gate(x, activation=self.activation, residual=up(x), residual_op="multiply")
+        self._add(states, self.down, hidden)
+
+    def _add(self, states: Tensor, product: Product, x: Tensor) -> None:
+        is_first = not self.is_split or torch.distributed.get_rank() == 0
+        product(x, residual=states if is_first else None, out=states)
+        if self.is_split:
+            torch.distributed.all_reduce(states)
+
+
+class Decoder:
+    """A view of a model's weights as they are now. `family.check_fusable` must have passed."""
+
+    def __init__(self, model: Any) -> None:
+        family.stack_projections(model)  # Loading a state dict parts them.
+        body = model.model
+        self.embedding: Tensor = body.embed_tokens.weight
+        count = model.config.num_hidden_layers
+        self.is_split = is_split(model)
+        self.layers = [Layer(layer, self.is_split) for layer in list(body.layers)[:count]]
+        self.norm = Norm.of(body.norm)
+        self.head = Product.of(model.lm_head)
+        self._rotary = body.rotary_emb
+
+    @property
+    def device(self) -> torch.device:
+        return self.embedding.device
+
+    def cache_form(self, dtype: torch.dtype | None) -> CacheForm:
+        first = self.layers[0]
+        dtype = dtype or self.embedding.dtype
+        return CacheForm(len(self.layers), first.heads[1], first.head_size, dtype, self.device)
+
+    def rotations(self, length: int) -> Tensor:
+        """For `append_kv`, at each position below `length`."""
+        positions = torch.arange(length, device=self.device)[None]
+        cosines, sines = self._rotary(positions.new_empty(0, dtype=torch.float32), positions)
+        half = cosines.shape[-1] // 2
+        return torch.cat([cosines[0, :, :half], sines[0, :, :half]], 1)
+
+    def __call__(self, tokens: Tokens, cache: KvCache, wanted: Tensor | None = None) -> Tensor:
+        """Appends the tokens to the cache. Returns the logits of those `wanted`, by default all."""
+        states = self.embedding.index_select(0, tokens.ids)
+        for layer, pool in zip(self.layers, cache.pools, strict=True):
+            attended = layer.attend(states, tokens, pool)
+            if wanted is not None and layer is self.layers[-1]:
+                states, attended = states[wanted], attended[wanted]
+            layer.finish(states, attended)
+        return self.head(self.norm(states))
+
+    def fingerprint(self) -> tuple[object, ...]:
+        """Decoders with the same one make the same launches."""
+        parts = [self.embedding, self.norm, self.head, *map(vars, self.layers)]
+        return tuple(_addresses_and_settings(parts))
+
+
+def _addresses_and_settings(parts: Any) -> Iterator[object]:
+    for part in parts:
+        if isinstance(part, Tensor):
+            yield part.data_ptr(), part.shape, part.stride(), part.dtype
+        elif isinstance(part, Weight):
+            yield part._packed.data_ptr(), part._fields
+        elif isinstance(part, list | tuple | dict):
+            yield from _addresses_and_settings(part.values() if isinstance(part, dict) else part)
+        else:
+            yield part

@@ -1,0 +1,234 @@
+// `sample`, on either kind of device. A team takes one row.
+//
+// Nothing is sorted. Top-k and top-p each find the lowest score that they keep, some bits at a
+// time, from histograms. Those hold integers, whose sums do not depend on the order of the
+// additions.
+#pragma once
+
+#include "device/quick_math.h"
+#include "layers/vector.h"
+#include "nybble/decoder.h"
+#include "runtime/team.h"
+
+namespace nybble::layers {
+
+struct SampleRows {
+  TensorView logits;
+  TensorView marks;  ///< Perhaps without data, as is `noise`.
+  TensorView noise;
+  MutableTensorView tokens;
+  float penalty = 1;
+  float inverse_penalty = 1;
+  float slope = 1;  ///< From a score to the log2 of its weight.
+  uint32_t top_k = 0;
+  float top_p = 1;
+};
+
+inline constexpr int kDigitBits = 11;
+inline constexpr int kDigits = 1 << kDigitBits;
+
+/// Integers in the order of the floats, with NaN last.
+NYBBLE_HD uint32_t key_of(float score) {
+  const auto bits = std::bit_cast<uint32_t>(score + 0.0F);  // Which makes -0 positive.
+  return std::isnan(score) ? UINT32_MAX : bits >> 31 != 0 ? ~bits : bits | 1U << 31;
+}
+
+NYBBLE_HD float score_of(uint32_t key) {
+  return std::bit_cast<float>(key >> 31 != 0 ? key ^ 1U << 31 : ~key);
+}
+
+/// The largest key among some tokens, and the first token that has it.
+class Winner {
+ public:
+  /// Tokens come in rising order.
+  NYBBLE_HD void offer(uint32_t key, int token) {
+    if (key <= key_) return;
+    key_ = key;
+    token_ = token;
+  }
+
+  template <class Team>
+  NYBBLE_HD Winner of(const Team& team) const {
+    const uint64_t best = team.reduce(uint64_t{key_} << 32 | ~static_cast<uint32_t>(token_),
+                                      [](uint64_t a, uint64_t b) { return larger(a, b); });
+    Winner winner;
+    winner.offer(best >> 32, static_cast<int>(~best));
+    return winner;
+  }
+
+  NYBBLE_HD uint32_t key() const { return key_; }
+  NYBBLE_HD int token() const { return token_; }
+
+ private:
+  uint32_t key_ = 0;
+  int token_ = 0;
+};
+
+template <class T, int kWidth, class Team>
+class RowSampler {
+ public:
+  NYBBLE_HD RowSampler(const SampleRows& job, const Team& team, int64_t row)
+      : job_(job), team_(team), row_(row) {}
+
+  NYBBLE_HD int pick() {
+    Winner own;
+    for_each_kept([&](uint32_t key, int token) { own.offer(key, token); });
+    own_top_ = own.key();
+    const Winner top = own.of(team_);
+    top_score_ = score_of(top.key());
+    if (job_.noise.data == nullptr || !std::isfinite(top_score_)) return top.token();
+    if (job_.top_k > 0) keep_top_k();
+    if (job_.top_p < 1) keep_top_p();
+
+    const auto* noise = static_cast<const float*>(address_of(job_.noise, row_));
+    Winner drawn;
+    for_each_kept([&](uint32_t key, int token) {
+      const float weight = weight_of(key);
+      if (weight > 0) drawn.offer(key_of(weight * quick_reciprocal(noise[token])), token);
+    });
+    return drawn.of(team_).token();
+  }
+
+ private:
+  // Calls `visit(key, token)` for those of this member's tokens that are still kept.
+  template <class Visit>
+  NYBBLE_HD void for_each_kept(const Visit& visit) const {
+    if (own_top_ < least_) return;
+    job_.marks.data == nullptr ? scan<false>(visit) : scan<true>(visit);
+  }
+
+  template <bool kMarked, class Visit>
+  NYBBLE_HD void scan(const Visit& visit) const {
+    constexpr int kAhead = kWidth * sizeof(T) > 16 ? 2 : 4;  // Loads that are in flight together.
+    const int vectors = static_cast<int>(job_.logits.shape[1]) / kWidth;
+    NYBBLE_UNROLL_BY(1)
+    for (int first = team_.rank(); first < vectors; first += kAhead * team_.size()) {
+      Vector<T, kWidth> logits[kAhead];
+      Vector<uint8_t, kWidth> marks[kAhead] = {};
+      NYBBLE_UNROLL
+      for (int i = 0; i < kAhead; ++i) {
+        const int index = smaller(first + i * team_.size(), vectors - 1);
+        logits[i] = logits[i].at(address_of(job_.logits, row_), index);
+        if constexpr (kMarked) marks[i] = marks[i].at(address_of(job_.marks, row_), index);
+      }
+      NYBBLE_UNROLL
+      for (int i = 0; i < kAhead; ++i) {
+        const int index = first + i * team_.size();
+        if (index < vectors) visit_vector(logits[i], marks[i], index * kWidth, visit);
+      }
+    }
+  }
+
+  template <class Visit>
+  NYBBLE_HD void visit_vector(const Vector<T, kWidth>& logits, const Vector<uint8_t, kWidth>& marks,
+                              int first, const Visit& visit) const {
+    NYBBLE_UNROLL
+    for (int j = 0; j < kWidth; ++j) {
+      const uint32_t key =
+          key_of(marks.element(j) == 0 ? logits[j] : marked(logits[j], marks.element(j)));
+      if (key >= least_) visit(key, first + j);
+    }
+  }
+
+  NYBBLE_HD float marked(float logit, unsigned mark) const {
+    if ((mark & SampleOptions::kBanned) != 0) return -INFINITY;
+    if ((mark & SampleOptions::kRepeated) == 0) return logit;
+    return logit < 0 ? logit * job_.penalty : logit * job_.inverse_penalty;
+  }
+
+  NYBBLE_HD float weight_of(uint32_t key) const {
+    return quick_exp2((score_of(key) - top_score_) * job_.slope);
+  }
+
+  NYBBLE_HD void keep_top_k() {
+    // The k-th best of the members' best is a floor, which keeps most tokens out of the histograms.
+    if (job_.top_k <= static_cast<uint32_t>(team_.size()))
+      least_ = cut(job_.top_k, 1, [&](const auto& add) { add(own_top_, 1); });
+    least_ = cut(job_.top_k, rounds(), [&](const auto& add) {
+      for_each_kept([&](uint32_t key, int /*token*/) { add(key, 1); });
+    });
+  }
+
+  NYBBLE_HD void keep_top_p() {
+    constexpr float kWhole = 0x1p31F;
+    float sum = 0;
+    float lost = 0;  // One thread may add up a whole row.
+    for_each_kept([&](uint32_t key, int /*token*/) {
+      const float term = weight_of(key) - lost;
+      lost = sum + term - sum - term;
+      sum += term;
+    });
+    const float unit = kWhole / team_.reduce(sum, Plus{});
+    const uint32_t wanted = larger(static_cast<uint32_t>(job_.top_p * kWhole), 1);
+    least_ = larger(least_, cut(wanted, rounds(), [&](const auto& add) {
+                      for_each_kept([&](uint32_t key, int /*token*/) {
+                        add(key, static_cast<uint32_t>(rintf(weight_of(key) * unit)));
+                      });
+                    }));
+  }
+
+  // That tell all scores apart.
+  NYBBLE_HD int rounds() const { return sizeof(T) == 2 && job_.penalty == 1 ? 2 : 3; }
+
+  // The largest key from which on the amounts add up to `wanted`, or 0 if there is none.
+  // `for_each(add)` calls `add(key, amount)`.
+  template <class ForEach>
+  NYBBLE_HD uint32_t cut(uint32_t wanted, int round_count, const ForEach& for_each) const {
+    uint32_t found = 0;
+    NYBBLE_UNROLL_BY(1)
+    for (int round = 0; round < round_count; ++round) {
+      const int shift = larger(32 - kDigitBits * (round + 1), 0);
+      const uint32_t known = ~(UINT32_MAX >> (kDigitBits * round));
+      for (int i = team_.rank(); i < kDigits; i += team_.size()) team_.scratch(i) = 0;
+      team_.sync();
+      for_each([&](uint32_t key, uint32_t amount) {
+        if ((key & known) == found && amount > 0)
+          team_.add_to_scratch(static_cast<int>((key - found) >> shift), amount);
+      });
+      team_.sync();
+      int digit = 0;
+      NYBBLE_UNROLL_BY(1)
+      for (int step = kDigits / 2; step > 0; step /= 2) {
+        const uint32_t upper = amount_of({digit + step, step});
+        if (upper >= wanted) {
+          digit += step;
+        } else {
+          wanted -= upper;
+        }
+      }
+      found |= static_cast<uint32_t>(digit) << shift;
+    }
+    return found;
+  }
+
+  NYBBLE_HD uint32_t amount_of(Range digits) const {
+    uint32_t amount = 0;
+    for (int i = team_.rank(); i < digits.count; i += team_.size())
+      amount += team_.scratch(digits.first + i);
+    return team_.reduce(amount, Plus{});
+  }
+
+  const SampleRows& job_;
+  const Team& team_;
+  int64_t row_;
+  uint32_t least_ = 0;  // Of the keys that are kept.
+  uint32_t own_top_ = UINT32_MAX;
+  float top_score_ = 0;
+};
+
+template <class T, int kWidth>
+struct Sample : SampleRows {
+  static constexpr int kRegisters = 64;
+  static constexpr int kScratchWords = kDigits;
+
+  template <class Team>
+  NYBBLE_HD void prefetch(const Team& /*team*/, int64_t /*row*/) const {}
+
+  template <class Team>
+  NYBBLE_HD void operator()(const Team& team, int64_t row) const {
+    const int token = RowSampler<T, kWidth, Team>(*this, team, row).pick();
+    if (team.rank() == 0) *static_cast<int32_t*>(address_of(tokens, row)) = token;
+  }
+};
+
+}  // namespace nybble::layers

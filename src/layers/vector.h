@@ -1,0 +1,66 @@
+// Adjacent values that one instruction moves.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <optional>
+
+#include "formats/narrow.h"
+
+namespace nybble::layers {
+
+template <class T, int kWidth>
+struct alignas(smaller<int>(kWidth * sizeof(T), 16)) Vector {
+  using Elements = std::array<T, kWidth>;
+
+  // Otherwise each element would get a register of its own.
+  std::conditional_t<kWidth == 1, Elements, std::array<uint32_t, (sizeof(Elements) + 3) / 4>> words;
+
+  NYBBLE_HD static Vector at(const void* data, int64_t index) {
+    return static_cast<const Vector*>(data)[index];
+  }
+
+  NYBBLE_HD static void store(void* data, int64_t index, const float (&values)[kWidth]) {
+    Vector vector;
+    if constexpr (sizeof(T) == 1) {
+      vector = std::bit_cast<Vector>(T::quad(values));
+    } else {
+      Elements elements;
+      for (int i = 0; i < kWidth; ++i) elements[i] = T::from(values[i]);
+      vector = std::bit_cast<Vector>(elements);
+    }
+    static_cast<Vector*>(data)[index] = vector;
+  }
+
+  NYBBLE_HD T element(int index) const { return std::bit_cast<Elements>(words)[index]; }
+  NYBBLE_HD float operator[](int index) const { return element(index).value(); }
+
+  NYBBLE_HD float squares() const {
+    float sum = 0;
+    for (int i = 0; i < kWidth; ++i) sum = fmaf((*this)[i], (*this)[i], sum);
+    return sum;
+  }
+};
+
+/// Rows are moved so many values at a time if they allow it, and else one at a time.
+inline constexpr int kRowWidth = 8;
+
+inline bool has_vector_rows(std::initializer_list<std::optional<TensorView>> views) {
+  return std::all_of(views.begin(), views.end(), [](const std::optional<TensorView>& view) {
+    return !view || (reinterpret_cast<uintptr_t>(view->data) % 16 == 0 &&
+                     view->shape[view->rank - 1] % kRowWidth == 0 &&
+                     (view->rank == 1 || view->strides[0] % kRowWidth == 0));
+  });
+}
+
+/// Where an array's element starts. Later dimensions may be left out.
+template <class Void, class... Indices>
+NYBBLE_HD Void* address_of(const BasicTensorView<Void>& view, Indices... indices) {
+  int dim = 0;
+  int64_t offset = 0;
+  ((offset += indices * view.strides[dim++]), ...);
+  using Byte = std::conditional_t<std::is_const_v<Void>, const char, char>;
+  return static_cast<Byte*>(view.data) + offset * size_of(view.dtype);
+}
+
+}  // namespace nybble::layers

@@ -1,0 +1,83 @@
+// The GPU side of team.h. A team is a block, or some lanes of a warp.
+#pragma once
+
+#include "ptx/sync.cuh"
+#include "runtime/launch.cuh"
+#include "runtime/team.h"
+
+namespace nybble {
+
+class ThreadTeam {
+ public:
+  /// `shared` has the scratch, then a word of 64 bits for each warp.
+  __device__ ThreadTeam(int size, uint32_t* shared, int scratch_words)
+      : size_(size), scratch_(shared), exchange_(shared + scratch_words) {}
+
+  __device__ int rank() const { return threadIdx.x & (size_ - 1); }
+  __device__ int size() const { return size_; }
+  __device__ static void sync() { __syncthreads(); }
+
+  template <class Value, class Combine>
+  __device__ Value reduce(Value value, const Combine& combine) const {
+    value = over_lanes(value, min(size_, 32), combine);
+    if (size_ <= 32) return value;
+    Value* exchange = reinterpret_cast<Value*>(exchange_);
+    sync();
+    if (threadIdx.x % 32 == 0) exchange[threadIdx.x / 32] = value;
+    sync();
+    return over_lanes(exchange[threadIdx.x & (size_ / 32 - 1)], size_ / 32, combine);
+  }
+
+  __device__ uint32_t& scratch(int index) const { return scratch_[index]; }
+  __device__ void add_to_scratch(int index, uint32_t value) const {
+    atomicAdd(scratch_ + index, value);
+  }
+
+ private:
+  template <class Value, class Combine>
+  __device__ Value over_lanes(Value value, int lanes, const Combine& combine) const {
+    const unsigned members = size_ >= 32 ? ~0U : ((1U << size_) - 1) << (threadIdx.x % 32 & -size_);
+#pragma unroll 1
+    for (int distance = lanes / 2; distance > 0; distance /= 2)
+      value = combine(value, __shfl_xor_sync(members, value, distance));
+    return value;
+  }
+
+  int size_;
+  uint32_t* scratch_;
+  uint32_t* exchange_;
+};
+
+template <class Job>
+struct TeamParams {
+  Job job;
+  int64_t count;
+  int shift;  ///< log2 of a team's size.
+};
+
+template <class Job>
+__global__ void __maxnreg__(Job::kRegisters)
+    team_kernel(const __grid_constant__ TeamParams<Job> params) {
+  extern __shared__ __align__(8) uint32_t team_memory[];
+  const auto& [job, count, shift] = params;
+  const ThreadTeam team(1 << shift, team_memory, Job::kScratchWords);
+  const int64_t index = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) >> shift;
+  ptx::start_next_kernel();
+  if (index < count) job.prefetch(team, index);
+  ptx::wait_for_previous_kernel();
+  if (index < count) job(team, index);
+}
+
+template <class Job>
+void cuda_for_each_team(Device device, Stream stream, int64_t count, int threads, const Job& job) {
+  const int block = threads > 32 ? threads : 128;
+  const LaunchShape shape{.grid = dim3(ceil_div(count * threads, block)),
+                          .threads = block,
+                          .shared_bytes = 4 * Job::kScratchWords + 8 * block / 32,
+                          .overlaps = gpu_info(device).backend == Backend::kHopper};
+  const DeviceGuard guard(device);
+  launch_kernel<team_kernel<Job>>(
+      shape, TeamParams<Job>{job, count, std::countr_zero(1U * threads)}, device, stream);
+}
+
+}  // namespace nybble

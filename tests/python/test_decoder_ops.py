@@ -1,0 +1,189 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import nybble
+from reference import BAD_ARGUMENT
+
+E4M3 = torch.float8_e4m3fn
+HALVES = st.sampled_from([torch.float16, torch.bfloat16])
+FLOATS = st.sampled_from([torch.float16, torch.bfloat16, torch.float32])
+
+
+def normed(x, weight, epsilon):
+    x = x.double()
+    return x * weight.double() / (x.square().mean(-1, keepdim=True) + epsilon).sqrt()
+
+
+def assert_rounded(result, exact, size=None):
+    """To half a step of the result's dtype, and fp32's error on terms of that `size`."""
+    info = torch.finfo(result.dtype)
+    size = exact.abs() if size is None else size
+    bound = info.eps / 2 * exact.abs().clamp(min=info.tiny) + 2e-5 * size
+    assert ((result.double() - exact).abs() <= bound).all()
+
+
+@given(
+    m=st.sampled_from([0, 1, 3, 16, 17, 200]),
+    k=st.sampled_from([1, 7, 8, 24, 96, 576, 1001, 4096, 5120, 18432]),
+    gap=st.sampled_from([0, 3, 8]),
+    kind=FLOATS,
+)
+def test_rms_norm(device, m, k, gap, kind):
+    x = (100 * torch.randn(m, k + gap, device=device)).to(kind)[:, gap:]
+    weight = torch.randn(k, device=device).to(kind)
+    assert_rounded(nybble.rms_norm(x, weight, 1e-5), normed(x, weight, 1e-5))
+
+
+def test_rms_norm_of_extreme_rows(device):
+    x = torch.tensor([0, 60000, 1e-6], dtype=torch.half, device=device)[:, None].repeat(1, 64)
+    weight = torch.ones_like(x[0])
+    assert_rounded(nybble.rms_norm(x[None], weight)[0], normed(x, weight, 1e-6))
+
+
+def turned(heads, rotations):
+    cos, sin = rotations.double()[:, None].chunk(2, -1)
+    low, high = heads.chunk(2, -1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+
+
+@given(
+    tokens=st.sampled_from([0, 1, 5, 70]),
+    heads=st.sampled_from([(1, 1), (7, 1), (8, 2)]),
+    d=st.sampled_from([8, 24, 64, 96, 128, 256]),
+    page=st.sampled_from([1, 16, 48]),
+    kind=HALVES,
+    narrow=st.booleans(),
+    norms=st.booleans(),
+    turns=st.booleans(),
+)
+def test_append_kv(device, tokens, heads, d, page, kind, narrow, norms, turns):
+    sizes = [heads[0], heads[1], heads[1]]
+    packed = torch.randn(tokens, sum(sizes), d, device=device).to(kind)
+    q, k, v = packed.split(sizes, 1)
+    exact = [part.double() for part in (q, k, v)]
+    options = {"k_scale": 0.25, "v_scale": 0.5} if narrow else {}
+    if norms:
+        options |= {name: torch.randn(d, device=device).to(kind) for name in ("q_norm", "k_norm")}
+        exact[:2] = normed(q, options["q_norm"], 1e-6), normed(k, options["k_norm"], 1e-6)
+    if turns:
+        angles = 7 * torch.rand(tokens, d // 2, device=device)
+        options["rotations"] = torch.cat([angles.cos(), angles.sin()], 1)
+        exact[:2] = (turned(part, options["rotations"]) for part in exact[:2])
+    pages = 80 // page + 1
+    caches = torch.full((2, pages, page, heads[1], d), torch.nan, device=device)
+    caches = caches.to(E4M3 if narrow else kind)
+    slots = torch.randperm(pages * page, device=device)[:tokens].int()
+    slots[1:2], slots[3:4] = -1, pages * page
+    stored, before = (slots >= 0) & (slots < pages * page), packed.clone()
+
+    nybble.append_kv(k, v, *caches, slots, q=q, **options)
+
+    assert_rounded(q, exact[0], size=1)
+    assert torch.equal(packed[:, sizes[0] :], before[:, sizes[0] :])
+    for cache, values, name in zip(caches, exact[1:], ("k_scale", "v_scale"), strict=True):
+        rows = cache.float().flatten(0, 1)
+        written = rows[slots[stored].long()].to(cache.dtype)
+        assert_rounded(written, values[stored] / options.get(name, 1), size=1)
+        assert (~rows.isnan()).sum() == written.numel()
+
+
+def test_an_fp8_cache_saturates(device):
+    k = torch.full((1, 1, 8), -1000.0, dtype=torch.half, device=device)
+    caches = torch.zeros(2, 1, 1, 1, 8, device=device).to(E4M3)
+    nybble.append_kv(k, -k, *caches, torch.zeros(1, dtype=torch.int32, device=device))
+    assert caches.float().flatten().tolist() == [-448] * 8 + [448] * 8
+
+
+def test_append_kv_past_32_bit_offsets(gpu):
+    cache = torch.empty(2**17 + 8, 16, 8, 256, dtype=E4M3, device=gpu)
+    k = torch.randn(1, 8, 128, dtype=torch.half, device=gpu)
+    slots = torch.tensor([16 * len(cache) - 1], dtype=torch.int32, device=gpu)
+    nybble.append_kv(k, -k, cache[..., :128], cache[..., 128:], slots)
+    assert torch.equal(cache[-1, -1].half(), torch.cat([k, -k], -1)[0].to(E4M3).half())
+
+
+def allowed_winners(logits, noise, marks, penalty, temperature, top_k, top_p):
+    """The winner, for a top_p that is a little smaller and a little larger."""
+    scores = logits.float()
+    penalized = torch.where(scores < 0, scores * penalty, scores / torch.tensor(penalty))
+    scores = torch.where(marks & 1 != 0, penalized, scores).masked_fill(marks & 2 != 0, -torch.inf)
+    if noise is None:
+        return scores.argmax(1)[None]
+    scores = scores.double() / temperature
+    if 0 < top_k < scores.shape[1]:
+        scores[scores < scores.topk(top_k).values[:, -1:]] = -torch.inf
+    ordered = scores.sort(descending=True).values
+    before = ordered.softmax(1).cumsum(1) - ordered.softmax(1)
+    winners = []
+    for p in (top_p - 1e-4, top_p + 1e-4):
+        least = ordered.gather(1, (before < p).sum(1, keepdim=True).clamp(min=1) - 1)
+        winners.append((scores.softmax(1) / noise).masked_fill(scores < least, -1).argmax(1))
+    return torch.stack(winners)
+
+
+@given(
+    vocabulary=st.sampled_from([2, 200, 1001, 32000]),
+    kind=FLOATS,
+    spread=st.sampled_from([0.01, 1, 8]),
+    draws=st.sampled_from([True, True, False]),
+    penalty=st.sampled_from([None, 1.0, 1.3]),
+    temperature=st.sampled_from([0.1, 0.7, 1.0, 3.0]),
+    top_k=st.sampled_from([0, 1, 2, 50, 1500]),
+    top_p=st.sampled_from([1.0, 0.95, 0.5, 0.0]),
+)
+def test_sample(device, vocabulary, kind, spread, draws, penalty, temperature, top_k, top_p):
+    logits = (spread * torch.randn(6, vocabulary) - 1).to(kind)
+    noise = torch.empty(logits.shape).exponential_() if draws else None
+    marks = torch.randint(4 if penalty else 1, logits.shape, dtype=torch.uint8)
+    marks[:, 0] &= 1
+    settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    tokens = nybble.sample(
+        logits.to(device),
+        noise.to(device) if draws else None,
+        marks=marks.to(device) if penalty else None,
+        repetition_penalty=penalty or 1.0,
+        out=torch.full((6,), -1, dtype=torch.int32, device=device),
+        **settings,
+    )
+    allowed = allowed_winners(logits, noise, marks, penalty or 1.0, **settings)
+    assert (tokens.cpu() == allowed).any(0).all()
+
+
+@pytest.mark.parametrize("draws", [False, True])
+def test_sample_on_odd_logits(device, draws):
+    inf, nan = torch.inf, torch.nan
+    rows = [[-inf, -inf, -inf], [0, inf, inf], [inf, -nan, nan], [-inf, -inf, -5], [-0.0, 0, -1]]
+    logits = torch.tensor(rows, device=device)
+    noise = torch.ones_like(logits) if draws else None
+    assert nybble.sample(logits, noise, top_k=2, top_p=0.9).tolist() == [0, 1, 1, 2, 0]
+
+
+K = torch.zeros(2, 1, 8, dtype=torch.half)
+CACHES = torch.zeros(2, 1, 4, 1, 8, dtype=torch.half)
+SLOTS = torch.zeros(2, dtype=torch.int32)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: nybble.rms_norm(K, K[0, 0, :4]), r"weight has shape \[4\], but must have \[8\]"),
+        (lambda: nybble.rms_norm(K, K[0, 0].float()), "weight has dtype float32"),
+        (lambda: nybble.rms_norm(K, K[0, 0], -1), "epsilon is -1"),
+        (lambda: nybble.append_kv(K, K, *CACHES, SLOTS.long()), "slots has dtype Long"),
+        (lambda: nybble.append_kv(K, K, *CACHES, SLOTS[:1]), r"slots has shape \[1\]"),
+        (lambda: nybble.append_kv(K, K, CACHES[0], CACHES[0], SLOTS), "k_cache shares memory"),
+        (lambda: nybble.append_kv(K, K, *CACHES, SLOTS, q=K), "q shares memory with k"),
+        (lambda: nybble.append_kv(K, K, *CACHES, SLOTS, k_scale=0), "k_scale is 0"),
+        (lambda: nybble.append_kv(K, K, *CACHES, SLOTS, q_norm=K[0, 0]), "but q is not"),
+        (lambda: nybble.sample(K[0], temperature=0), "temperature is 0"),
+        (lambda: nybble.sample(K[0], top_p=1.5), "top_p is 1.5"),
+        (lambda: nybble.sample(K[0], top_k=-1), "top_k is -1"),
+        (lambda: nybble.sample(K[0], repetition_penalty=2), "there are no marks"),
+        (lambda: nybble.sample(K[0], K[0]), "noise has dtype float16"),
+    ],
+)
+def test_bad_arguments(call, message):
+    with pytest.raises(BAD_ARGUMENT, match=message):
+        call()
