@@ -36,7 +36,7 @@ def kernel_ends(model: Any, batch: int, keys: int) -> list[tuple[float, str]]:
             for _ in range(1 + STEPS):
                 nybble.sample(session.step(), out=session.ids)
             torch.cuda.synchronize()
-    events = [e for e in trace.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    events = [e for e in trace.events() if e.device_type.name == "CUDA"]
     ends = sorted((event.time_range.end, event.name) for event in events)
     return ends[len(ends) // (1 + STEPS) - 1 :]
 

@@ -7,6 +7,7 @@ add_library(nybble STATIC
   attention/prefill_plan.cpp
   attention/problem.cpp
   attention/shares.cpp
+  attention/token_plan.cpp
   ffn/calibration.cpp
   ffn/feed_forward.cpp
   ffn/layer.cpp
@@ -57,6 +58,7 @@ if(NYBBLE_CUDA)
     attention/prefill_bf16.cu
     attention/prefill_e4m3.cu
     attention/prefill_fp16.cu
+    attention/token.cu
     gemm/batch_bf16.cu
     gemm/batch_fp16.cu
     gemm/batch_fp8.cu

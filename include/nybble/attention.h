@@ -25,6 +25,11 @@ struct AttentionBatch {
 
   /// With `q_starts`, the most queries that a sequence has, if known. It only steers the plan.
   int64_t max_q_len = 0;
+
+  /// Lets short calls on Hopper read the lengths, the pages and the cache while earlier kernels
+  /// still run. It promises that whatever wrote them has ended: a launch that is not a dependent
+  /// one, such as any of torch's, has come since. `append_and_attend`'s own token does not count.
+  bool is_settled = false;
 };
 
 /// Which keys a query sees: those that none of these hides. A sequence's last query has the

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "nybble/attention.h"
 #include "nybble/tensor.h"
 
 namespace nybble {
@@ -41,6 +42,16 @@ struct AppendOptions {
 void append_kv(const TensorView& k, const TensorView& v, const MutableTensorView& k_cache,
                const MutableTensorView& v_cache, const TensorView& slots,
                const AppendOptions& options = {}, Stream stream = nullptr);
+
+/// `append_kv`, then `attention` of `append.q` over the caches. For a few sequences with one new
+/// token each, Hopper does both in one launch. Afterwards q may hold anything.
+///
+/// `out` is shaped like q. Without `options.batch.q_starts`, each token is a sequence. No sequence
+/// may read another's new token. The caches' scales belong in both sets of options.
+void append_and_attend(const TensorView& k, const TensorView& v, const MutableTensorView& k_cache,
+                       const MutableTensorView& v_cache, const TensorView& slots,
+                       const AppendOptions& append, const MutableTensorView& out,
+                       const AttentionOptions& options = {}, Stream stream = nullptr);
 
 /// What happens to logits, in this order.
 struct SampleOptions {

@@ -34,6 +34,14 @@ struct LinearTuning {
   int max_sms = 0;  ///< The most SMs to occupy. By default, all.
 };
 
+/// Makes `linear` apply `rms_norm` to x first. For a few tokens, Hopper does so in the same launch.
+struct InputNorm {
+  TensorView weight;
+  float epsilon = 1e-6F;
+  MutableTensorView
+      scratch;  ///< Like x, and aligned at least as well. It may get the norm's result.
+};
+
 /// What follows the product, in this order and all in fp32. With 8-bit activations, `bias` and
 /// `residual` may each be fp16, bf16 or fp32.
 struct LinearOptions {
@@ -58,6 +66,8 @@ struct LinearOptions {
 
   /// For an int8 `out`, which needs it: what a stored 1 is worth.
   std::optional<float> out_scale{};
+
+  std::optional<InputNorm> norm{};
 };
 
 /// `out = x @ weight.T` and what `options` adds, summed in fp32 and rounded once.

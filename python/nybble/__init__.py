@@ -2,7 +2,7 @@
 
 from nybble import _fakes  # noqa: F401
 from nybble._attention import attention, merge_attention, why_attention_is_unsupported
-from nybble._decoder_ops import append_kv, rms_norm, sample
+from nybble._decoder_ops import append_and_attend, append_kv, rms_norm, sample
 from nybble._linear import linear, linear_plans
 from nybble._quantize import quantize, quantize_activations
 from nybble._weight import Weight
@@ -15,6 +15,7 @@ __all__ = [
     "Int8FeedForward",
     "QuantizedLinear",
     "Weight",
+    "append_and_attend",
     "append_kv",
     "attention",
     "convert",

@@ -1,5 +1,7 @@
 """What a decoder needs beside `linear` and `attention`. docs/decoder.md has the details."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,7 @@ from nybble._native import ops
 
 _rms_norm = ops.rms_norm.default
 _append_kv = ops.append_kv.default
+_append_and_attend = ops.append_and_attend.default
 _sample = ops.sample.default
 
 # The flags in the marks of `sample`.
@@ -48,21 +51,65 @@ def append_kv(
         rotations: float32 `[tokens, d]`, each token's d / 2 cosines and then its sines.
         k_scale: what a stored 1 is worth. So is `v_scale`.
     """
-    _check_tensors(q=q, q_norm=q_norm, k_norm=k_norm, rotations=rotations)
-    _append_kv(
-        check_tensor("k", k),
-        check_tensor("v", v),
-        check_tensor("k_cache", k_cache),
-        check_tensor("v_cache", v_cache),
-        check_tensor("slots", slots),
-        q,
-        q_norm,
-        k_norm,
-        check_number("epsilon", epsilon),
-        rotations,
-        check_number("k_scale", k_scale),
-        check_number("v_scale", v_scale),
+    required = {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": slots}
+    optional = {"q": q, "q_norm": q_norm, "k_norm": k_norm, "rotations": rotations}
+    _call(_append_kv, required, optional, [epsilon, k_scale, v_scale])
+
+
+def append_and_attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    kv_lens: Tensor,
+    page_table: Tensor,
+    *,
+    q_starts: Tensor | None = None,
+    max_q_len: int | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    is_settled: bool = False,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    epsilon: float = 1e-6,
+    rotations: Tensor | None = None,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
+) -> Tensor:
+    """`append_kv`, then causal `attention` over the caches. The arguments are theirs.
+
+    The result is shaped like `q`, `[tokens, heads, d]`, which may hold anything afterwards. Without
+    `q_starts`, each token is a sequence. `kv_lens` counts the new tokens. `is_settled` promises
+    that an operator of torch's has run since `kv_lens`, `page_table` or the caches were written.
+    """
+    required = {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": slots, "q": q}
+    result: Tensor = _call(
+        _append_and_attend,
+        required,
+        {"q_norm": q_norm, "k_norm": k_norm, "rotations": rotations},
+        [epsilon, k_scale, v_scale, softcap or 0.0, *([] if scale is None else [scale])],
+        check_tensor("kv_lens", kv_lens),
+        check_tensor("page_table", page_table),
+        q_starts,
+        0 if max_q_len is None else check_integer("max_q_len", max_q_len, 0),
+        0 if window is None else check_integer("window", window, 1),
+        bool(is_settled),
     )
+    return result
+
+
+def _call(op: Any, required: dict[str, Any], optional: dict[str, Any], *rest: object) -> Any:
+    try:
+        return op(*required.values(), *optional.values(), *rest)
+    except RuntimeError:
+        # Checked only now, to keep the cost off calls that succeed.
+        for name, value in required.items():
+            check_tensor(name, value)
+        _check_tensors(**optional)
+        raise
 
 
 def sample(

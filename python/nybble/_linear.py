@@ -39,6 +39,8 @@ def linear(
     x_scale: float | torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     out_scale: float | None = None,
+    norm: torch.Tensor | None = None,
+    epsilon: float = 1e-6,
 ) -> torch.Tensor:
     """`activation(x @ w.T + bias) + residual` for `x` of shape `[..., k]`, rounded once.
 
@@ -61,6 +63,7 @@ def linear(
             quantized with it, or by default as `quantize_activations` does.
         out_dtype: with 8-bit activations, any float dtype, int8, or int32 for the exact sums.
         out_scale: what a 1 in an int8 result is worth.
+        norm: `[k]`. Puts `rms_norm(x, norm, epsilon)` in place of `x`.
     """
     data, spec = _operand(w)
     choices = (activation, gate, residual_op, final_relu, plan, max_sms)
@@ -69,16 +72,16 @@ def linear(
         out_scale = None if out_scale is None else check_number("out_scale", out_scale)
     is_plain = choices == _PLAIN and residual is None and clamp is None and x_scale is None
     try:
-        if out is None and is_plain:
+        if out is None and is_plain and norm is None:
             return _linear(x, data, spec, bias)  # type: ignore[no-any-return]
-        operands = (x, data, spec, bias, residual, _encode(*choices), clamp, *_split(x_scale))
+        steps = (bias, residual, _encode(*choices), clamp, *_split(x_scale), norm, epsilon)
         if out is None:
-            out = _fused_linear(*operands)
+            out = _fused_linear(x, data, spec, *steps)
         else:
-            _linear_into(*operands, out_scale, out)
+            _linear_into(x, data, spec, *steps, out_scale, out)
     except (RuntimeError, ValueError):
         # Checked only now, to keep the cost off calls that succeed.
-        for name, value in {"bias": bias, "residual": residual, "out": out}.items():
+        for name, value in {"bias": bias, "residual": residual, "out": out, "norm": norm}.items():
             if value is not None:
                 check_tensor(name, value)
         check_tensor("x", x)

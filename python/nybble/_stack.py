@@ -14,7 +14,9 @@ class Stack:
     """The weights of several layers, one after the other or with their rows in turn."""
 
     def __init__(self, weights: Sequence[Weight], interleaves: bool) -> None:
-        self.weight = pack(Codes.join([w.unpack() for w in weights], interleaves), weights[0]._scheme)
+        self.weight = pack(
+            Codes.join([w.unpack() for w in weights], interleaves), weights[0]._scheme
+        )
         self.interleaves = interleaves
         self.symmetric = [weight.symmetric for weight in weights]
         ends = list(accumulate((weight.shape[0] for weight in weights), initial=0))
@@ -30,7 +32,9 @@ class Stack:
     def part(self, index: int) -> Weight:
         """A copy of one layer's weight."""
         codes = self.weight.unpack().rows(self.rows[index])
-        return pack(codes._replace(zeros=None) if self.symmetric[index] else codes, self.weight._scheme)
+        return pack(
+            codes._replace(zeros=None) if self.symmetric[index] else codes, self.weight._scheme
+        )
 
     @torch.inference_mode()
     def joined_bias(self, biases: Sequence[Tensor]) -> Tensor:

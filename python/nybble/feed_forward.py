@@ -182,6 +182,8 @@ class Int8FeedForward(nn.Module):
         scratch = None
         if check_tensor("x", x).dim() and (self.max_tokens or self.keep_scratch):
             scratch = self._scratch_for(x.shape[:-1].numel())
+        if torch.compiler.is_compiling():  # Inductor fails on None for an argument that is written.
+            scratch = x.new_empty(0, dtype=torch.uint8)
         b1, b2 = self._buffers.values()
         y: Tensor = _feed_forward(
             x, self.w1._packed, b1, self.w2._packed, b2, *self._constants, scratch

@@ -26,7 +26,9 @@ def attend(
         and q.dtype == k.dtype == v.dtype
         and d % 8 == dv % 8 == 0
         and dv <= d <= 256
-        and not (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad))
+        and not (
+            torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+        )
         and not any(isinstance(term, Tensor) or term for term in map(kwargs.get, _OTHER_TERMS))
     )
     if not suits:

@@ -151,7 +151,7 @@ def stack_of(layers: Sequence[nn.Module]) -> Stack | None:
 
 def stack_layers(parent: nn.Module, names: Sequence[str], interleaves: bool = False) -> None:
     """Gives some children of `parent`, which it calls on one input, one weight if they allow it."""
-    children = [parent.get_submodule(name) for name in names]
+    children = [getattr(parent, name) for name in names]
     layers = [child for child in children if isinstance(child, QuantizedLinear)]
     if len(layers) < len(names) or stack_of(layers):
         return

@@ -124,7 +124,8 @@ def _finish(model: Model, split: Split | None, device: torch.device | None) -> M
     if split is not None:
         split.finish(model)
     if family.is_in_family(model):
-        family.stack_projections(model)
+        for layer in model.get_submodule("model.layers").children():
+            family.stack_projections(layer)
     if getattr(model, "can_generate", bool)() and "generate" not in vars(model):
         vars(model)["generate"] = Generate(model)
     return model if device is None else nn.Module.to(model, device)

@@ -15,7 +15,7 @@ _BY_INPUTS = ("o_proj", "down_proj")
 
 
 def join_ranks(device: DeviceLike | None) -> torch.device:
-    """Starts the process group that `torchrun` describes, if need be. Returns this rank's device."""
+    """Starts the process group that `torchrun` describes, if need be. Returns this one's device."""
     if not dist.is_initialized() and "RANK" not in os.environ:
         raise ValueError("tensor_parallel is True, but the program was not started by torchrun")
     if device in (None, "cuda") and resolve_device(device).type == "cuda":
@@ -43,7 +43,7 @@ def share_random_state(device: torch.device) -> None:
 
 
 class Split:
-    """Cuts a model's layers down to this rank's heads, and its share of the intermediate columns."""
+    """Cuts a model's layers down to this rank's heads, and its share of the MLP's columns."""
 
     def __init__(self, config: Any) -> None:
         self._rank, self._world = dist.get_rank(), dist.get_world_size()
@@ -71,7 +71,9 @@ class Split:
             bias = bias.tensor_split(parts)[index] if dim == 0 else bias if index == 0 else None
         part: nn.Module
         if isinstance(layer, QuantizedLinear):
-            part = QuantizedLinear(layer.weight.shard(index, parts, dim), bias, x_scale=layer.x_scale)
+            part = QuantizedLinear(
+                layer.weight.shard(index, parts, dim), bias, x_scale=layer.x_scale
+            )
         else:
             part = dense_layer(layer.weight.tensor_split(parts, dim)[index], bias)
         if dim == 1:

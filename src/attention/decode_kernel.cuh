@@ -7,9 +7,9 @@
 // Four warps multiply, and two bring them their data. Two blocks share an SM.
 #pragma once
 
-#include "attention/decode_product.cuh"
 #include "attention/feed.cuh"
 #include "attention/queries.cuh"
+#include "attention/warp_sums.cuh"
 #include "runtime/dispatch.h"
 #include "runtime/launch.cuh"
 
@@ -66,8 +66,8 @@ class DecodeWarp {
     return ptx::shared_at<float>(shared_ + plan_.scales_offset + 4 * row);
   }
 
-  __device__ RowTotals& totals_of(int warp, int row) const {
-    return ptx::shared_at<RowTotals>(shared_ + plan_.totals_offset + 16 * (warp * kWarpRows + row));
+  __device__ WarpSums<Shape> sums_in(ptx::SharedAddress slot) const {
+    return {slot, shared_ + plan_.totals_offset};
   }
 
   __device__ __forceinline__ void convert_queries(int rows, ptx::SharedAddress queries) const {
@@ -123,12 +123,7 @@ class DecodeWarp {
 
     const RowTotals totals[] = {softmax.totals(0), softmax.totals(1)};
     sync();
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      if (row + 8 * r >= rows) break;
-      Product::put(sums, slot.data + warp_ * Shape::kSumBytes, r);
-      totals_of(warp_, row + 8 * r) = totals[r];
-    }
+    sums_in(slot.data).put(warp_, rows, sums, totals);
     sync();
     return slot;
   }
@@ -136,30 +131,14 @@ class DecodeWarp {
   // Each thread adds up four columns of a row at a time, over the warps that divided the keys.
   __device__ __forceinline__ void finish(const Piece& piece, ptx::SharedAddress sums) const {
     constexpr int kQuads = Shape::kColWarps * Shape::kCols / 4;
-    constexpr int kMostParts = kDecodeWarps / Shape::kColWarps;
     const unsigned col = threadIdx.x % kQuads * 4;
     const int rows = col < problem_.dv ? piece.rows.count : 0;
     const int place = piece.place;
 #pragma unroll 1
     for (unsigned row = threadIdx.x / kQuads; row < rows; row += kThreads / kQuads) {
-      const int first_warp = (row / kWarpRows * Shape::kColWarps + col / Shape::kCols)
-                             << plan_.key_shift;
-      const ptx::SharedAddress first =
-          sums + Product::sum_offset(row % kWarpRows, col % Shape::kCols);
-      Partial parts[kMostParts];
-#pragma unroll
-      for (int i = 0; i < kMostParts; ++i) {
-        const bool exists = i >> plan_.key_shift == 0;
-        const int warp = first_warp + (exists ? i : 0);
-        const auto four = ptx::shared_at<float4>(first + warp * Shape::kSumBytes);
-        const auto [weights, unit] = totals_of(warp, row % kWarpRows);
-        parts[i] = {{exists ? weights.top : -INFINITY, weights.sum},
-                    {four.x * unit, four.y * unit, four.z * unit, four.w * unit}};
-      }
-      const Partial all = Partial::sum(parts);
+      const Partial all = sums_in(sums).add_up(row, col, plan_.key_shift);
       if (place >= 0) {
-        params_.store.put(place, row, col, all.values);
-        if (col == 0) params_.store.put(place, row, all.weights);
+        params_.store.put(place, row, col, all);
       } else {
         const Query query =
             problem_.query(piece.run.sequence, piece.run.kv_head, piece.rows.first + row);

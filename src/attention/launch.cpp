@@ -11,8 +11,11 @@ class Launcher {
   Launcher(const Problem& problem, std::span<char> workspace, Stream stream)
       : problem_(problem), workspace_(workspace), stream_(stream) {}
 
-  void run() const {
+  void run(const layers::AppendHeads* append) const {
     const bool may_split = std::ssize(workspace_) >= workspace_bytes(problem_.dv, gpu_);
+    const auto tokens = TokenPlan::of(problem_, gpu_, may_split, append != nullptr);
+    if (tokens && launch_tokens(*tokens, append)) return;
+    if (append != nullptr) append->run(stream_);
     if (MlaPlan::suits(problem_, gpu_)) return share_out(MlaPlan::of(problem_, gpu_, may_split));
     if (!PrefillPlan::suits(problem_, gpu_))
       return share_out(make_decode_plan(problem_, gpu_, INT_MAX, may_split));
@@ -25,6 +28,22 @@ class Launcher {
   }
 
  private:
+  // Returns whether tensor copies can read the caches, which that kernel needs.
+  bool launch_tokens(const TokenPlan& plan, const layers::AppendHeads* append) const {
+    const int keys = DecodeSizes::of(problem_.d, 2).step_keys();
+    const auto k = TileCopy::of(problem_, problem_.k, keys, true);
+    const auto v = TileCopy::of(problem_, problem_.v, keys, true);
+    if (!k.has_map || !v.has_map || 1 << k.run_shift != keys) return false;
+    const TokenParams params{problem_,
+                             plan,
+                             Signals::at(workspace_.data()),
+                             append != nullptr,
+                             append != nullptr ? *append : layers::AppendHeads{},
+                             {k.map, v.map}};
+    dispatch_half(problem_.kv_dtype, [&]<class T>() { launch_instance<T>(params, stream_); });
+    return true;
+  }
+
   template <class Plan>
   void share_out(const Plan& plan) const {
     const Shares& shares = plan.shares;
@@ -62,9 +81,10 @@ class Launcher {
 
 }  // namespace
 
-void run_on_gpu(const Problem& problem, std::span<char> workspace, Stream stream) {
+void run_on_gpu(const Problem& problem, const layers::AppendHeads* append,
+                std::span<char> workspace, Stream stream) {
   const DeviceGuard guard(problem.device);
-  Launcher(problem, workspace, stream).run();
+  Launcher(problem, workspace, stream).run(append);
 }
 
 }  // namespace nybble::attn

@@ -4,9 +4,12 @@
 #include <span>
 
 #include "attention/problem.h"
+#include "layers/append.h"
 
 namespace nybble::attn {
 
-void run_on_gpu(const Problem& problem, std::span<char> workspace, Stream stream);
+/// `append`, if there is one, comes first. Its q is the problem's.
+void run_on_gpu(const Problem& problem, const layers::AppendHeads* append,
+                std::span<char> workspace, Stream stream);
 
 }  // namespace nybble::attn

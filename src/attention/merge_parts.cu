@@ -23,10 +23,8 @@ __device__ __forceinline__ Partial read_part(const MergeParams& params, const Pa
                                              int row, int col) {
   const int wanted = min(index, own.count - 1);
   const int place = 2 * (blockIdx.x / 2 + (wanted - own.index) * params.team_size) + (wanted == 0);
-  const float2 weights = __ldcg(reinterpret_cast<const float2*>(params.store.weights(place, row)));
-  const float4 sums = __ldcg(reinterpret_cast<const float4*>(params.store.sums(place, row) + col));
-  return index == wanted ? Partial{{weights.x, weights.y}, {sums.x, sums.y, sums.z, sums.w}}
-                         : Partial{};
+  const Partial part = params.store.get(place, row, col);
+  return index == wanted ? part : Partial{};
 }
 
 // Over the lanes that are a multiple of `nearest` apart, which is 4 or 8.

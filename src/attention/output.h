@@ -88,7 +88,7 @@ struct Output {
 
   /// Stores a query's statistics if `leads`, and returns the factor from its sums to its results.
   NYBBLE_HD float normalize(Query query, Weights keys, bool leads) const {
-    if (is_plain) return keys.sum == 0 ? 0 : v_scale.value * quick_reciprocal(keys.sum);
+    if (is_plain) return plain_factor(keys);
     Partial all{keys, {v_scale() * quick_reciprocal(out_scale())}};
     if (sinks != nullptr) all = Partial::sum<2>({all, {{sinks[query.head] * kLog2E, 1}}});
     if (leads) store_statistics(query, keys, all.weights);
@@ -117,6 +117,13 @@ struct Output {
     store(query, col, values, block_max);
   }
 
+  /// The same where the output `is_plain`, and in the format T.
+  template <class T>
+  NYBBLE_HD void finish_plain(Query query, int col, Partial all) const {
+    for (float& value : all.values) value *= plain_factor(all.weights);
+    store_as<T>(out.at(query.sequence, query.token, query.head), col, all.values);
+  }
+
   /// The highest magnitude, or NaN if there is one.
   NYBBLE_HD static float top_magnitude(float so_far, float value) {
     return std::isnan(so_far) || fabsf(value) <= so_far ? so_far : fabsf(value);
@@ -129,6 +136,10 @@ struct Output {
   }
 
  private:
+  NYBBLE_HD float plain_factor(Weights keys) const {
+    return keys.sum == 0 ? 0 : v_scale.value * quick_reciprocal(keys.sum);
+  }
+
   NYBBLE_HD void store_statistics(Query query, Weights keys, Weights total) const {
     const auto at = [&](const Heads& heads) {
       return reinterpret_cast<float*>(heads.at(query.sequence, query.token, query.head));

@@ -5,6 +5,9 @@
 #include "attention/mla_plan.h"
 #include "attention/prefill_plan.h"
 #include "attention/tile_copy.h"
+#include "attention/token_plan.h"
+#include "device/signals.h"
+#include "layers/append.h"
 
 namespace nybble::attn {
 
@@ -19,6 +22,15 @@ struct Params {
   TileCopy v_copy;
 };
 
+struct TokenParams {
+  Problem problem;
+  TokenPlan plan;
+  Signals signals;
+  bool appends = false;
+  layers::AppendHeads append;
+  CUtensorMap maps[2];  ///< Of keys and values. A box is a slab of a warp's step.
+};
+
 // These pick a kernel's instance for keys and values of type Kv, and launch it.
 template <class Kv>
 void launch_instance(const Params<DecodePlan>& params, Stream stream);
@@ -26,6 +38,8 @@ template <class Kv>
 void launch_instance(const Params<MlaPlan>& params, Stream stream);
 template <class Kv>
 void launch_instance(const Params<PrefillPlan>& params, Stream stream);
+template <class Kv>
+void launch_instance(const TokenParams& params, Stream stream);
 
 /// Launches the kernel that merges the parts in `store`.
 void launch_merge(const Problem& problem, const Shares& shares, const PartStore& store,

@@ -66,6 +66,17 @@ struct PartStore {
   __device__ void put(int place, int row, int col, const float (&four)[4]) const {
     *reinterpret_cast<float4*>(sums(place, row) + col) = {four[0], four[1], four[2], four[3]};
   }
+
+  __device__ void put(int place, int row, int col, const Partial& part) const {
+    put(place, row, col, part.values);
+    if (col == 0) put(place, row, part.weights);
+  }
+
+  __device__ Partial get(int place, int row, int col) const {
+    const float2 two = __ldcg(reinterpret_cast<const float2*>(weights(place, row)));
+    const float4 four = __ldcg(reinterpret_cast<const float4*>(sums(place, row) + col));
+    return {{two.x, two.y}, {four.x, four.y, four.z, four.w}};
+  }
 #endif
 
   NYBBLE_HD int place_floats() const { return rows * (2 + cols); }

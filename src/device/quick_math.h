@@ -11,13 +11,13 @@ namespace nybble {
 
 inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 
-/// These two are exact, and keep a NaN in `x`.
+/// These two are exact, and keep a NaN in `x` or `low`.
 NYBBLE_HD float at_least(float x, float low) {
 #ifdef __CUDA_ARCH__
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(low));
   return x;
 #else
-  return x < low ? low : x;
+  return x < low || std::isnan(low) ? low : x;
 #endif
 }
 

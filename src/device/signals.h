@@ -9,11 +9,15 @@
 
 #ifdef __CUDACC__
 #include <cuda/atomic>
+
+#include "ptx/global.h"
 #endif
 
 namespace nybble {
 
 struct Signals {
+  static constexpr int kLetterBytes = 16;
+
   uint64_t* words = nullptr;
   uint64_t token = 0;
 
@@ -30,7 +34,24 @@ struct Signals {
     word(index).store(~token, cuda::memory_order_relaxed);
   }
 
+  // A letter is a signal with 64 bits of content, written as one. It publishes nothing else, and so
+  // arrives sooner. A launch uses either letters or plain signals.
+
+  __device__ void send(int index, uint64_t content) const {
+    ptx::store_whole(letter(index), token, content);
+  }
+
+  __device__ bool has_come(int index, uint64_t& content) const {
+    uint64_t first;
+    ptx::load_whole(letter(index), first, content);
+    return first == token;
+  }
+
+  __device__ void erase(int index) const { ptx::store_whole(letter(index), ~token, 0); }
+
  private:
+  __device__ uint64_t* letter(int index) const { return words + index * (kLetterBytes / 8); }
+
   __device__ cuda::atomic_ref<uint64_t, cuda::thread_scope_device> word(int index) const {
     return cuda::atomic_ref<uint64_t, cuda::thread_scope_device>(words[index]);
   }

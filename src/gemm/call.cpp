@@ -5,6 +5,7 @@
 #include "gemm/cpu.h"
 #include "gemm/launch.h"
 #include "gemm/x_quantizer.h"
+#include "layers/vector.h"
 #include "runtime/blas.h"
 
 namespace nybble::gemm {
@@ -38,7 +39,8 @@ int64_t workspace_limit(const Problem& problem) {
 // The workspace for one token of x, if it is quantized there, or better gathered there than read
 // where it is.
 int64_t staged_row_bytes(const Problem& problem) {
-  const auto& [m, x, weight, epilogue, finds_scales] = problem;
+  const Activations& x = problem.x;
+  const WeightOperand& weight = problem.weight;
   const DType dtype = weight.x_dtype();
   if (x.is_direct && x.rows.dtype == dtype) return 0;
   if (weight.layout.takes_bytes()) return round_up(x.k, 16) + kScaleRoom;
@@ -165,6 +167,24 @@ void run(const Problem& problem, const LinearTuning& tuning, std::span<char> wor
   }
   check_tuning(tuning, 1);
   run_cpu_call(problem, workspace);
+}
+
+bool run_with_norm([[maybe_unused]] const Problem& problem, [[maybe_unused]] const InputNorm& norm,
+                   [[maybe_unused]] const LinearTuning& tuning, [[maybe_unused]] Stream stream) {
+  if constexpr (kBuiltWithCuda) {
+    const WeightOperand& weight = problem.weight;
+    if (!weight.device.is_cuda() || !problem.x.is_direct ||
+        !layers::has_vector_rows({norm.weight}) || tuning.plan != -1 || tuning.max_sms != 0)
+      return false;
+    if (const auto plan = best_norming_plan(weight, problem.m, gpu_info(weight.device))) {
+      Problem normed = problem;
+      normed.x.norm = norm.weight.data;
+      normed.x.epsilon = norm.epsilon;
+      launch(*plan, normed, nullptr, false, stream);
+      return true;
+    }
+  }
+  return false;
 }
 
 int64_t staging_bytes(const Problem& problem) {

@@ -11,6 +11,10 @@ namespace nybble::gemm {
 void run(const Problem& problem, const LinearTuning& tuning, std::span<char> workspace,
          Stream stream);
 
+/// Runs the problem on the norm of its x, if one kernel can do both. Returns whether it has.
+bool run_with_norm(const Problem& problem, const InputNorm& norm, const LinearTuning& tuning,
+                   Stream stream);
+
 /// The workspace in which all of x is gathered or quantized at once, if it is.
 int64_t staging_bytes(const Problem& problem);
 

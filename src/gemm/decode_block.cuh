@@ -12,7 +12,7 @@ struct DecodeBlock {
     tiles.count = ptx::warp_uniform(tiles.count);
   }
 
-  /// A barrier that completes once the previous kernel has ended.
+  /// A barrier that completes once the previous kernel has ended, and x has been asked for.
   __device__ ptx::SharedAddress started() const { return shared; }
 
   /// A word that may be written and is never read.

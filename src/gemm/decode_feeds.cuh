@@ -8,6 +8,14 @@
 
 namespace nybble::gemm {
 
+/// Waits so long, or until the previous kernel has ended.
+__device__ __forceinline__ void pause(const DecodeBlock& block, int clocks) {
+  const auto start = static_cast<uint32_t>(clock());
+  while (static_cast<uint32_t>(clock()) - start < clocks && !ptx::mbarrier_done(block.started(), 0))
+    __nanosleep(32);
+  __syncwarp();
+}
+
 /// Copies every `plan.feeders`-th chunk. It starts before the previous kernel has ended.
 template <int kBits, bool kHasParams>
 __device__ __forceinline__ void feed_weights(const DecodeBlock& block, int feeder) {
@@ -19,14 +27,7 @@ __device__ __forceinline__ void feed_weights(const DecodeBlock& block, int feede
     weights.copy(slot.data, slot.data + weights.code_bytes(), slot.full());
   };
 
-  if (plan.delay_clocks > 0) {
-    const auto start = static_cast<uint32_t>(clock());
-    while (static_cast<uint32_t>(clock()) - start < plan.delay_clocks &&
-           !ptx::mbarrier_done(block.started(), 0)) {
-      __nanosleep(32);
-    }
-    __syncwarp();
-  }
+  if (plan.delay_clocks > 0) pause(block, plan.delay_clocks);
 
   weights.start(plan.prefetched_chunks);
   int chunk = feeder;
@@ -34,13 +35,34 @@ __device__ __forceinline__ void feed_weights(const DecodeBlock& block, int feede
 #pragma unroll 1
   for (; chunk < min(plan.weights.slots, block.chunks.count); chunk += stride) {
     const RingSlot slot = ring_slot(block.shared, plan.weights, chunk);
-    if (chunk >= plan.slots_in_flight) ptx::mbarrier_wait(slot.full() - lag, 0);
+    if (chunk >= plan.early_slots) {
+      ptx::mbarrier_wait(block.started(), 0);
+    } else if (chunk >= plan.slots_in_flight) {
+      ptx::mbarrier_wait(slot.full() - lag, 0);
+    }
     copy(slot);
   }
 
   RingCursor ring(block.shared, plan.weights, feeder, stride);
 #pragma unroll 1
   for (; chunk < block.chunks.count; chunk += stride) copy(ring.take_released());
+}
+
+/// Keeps the memory busy if the previous kernel still runs when the ring is full.
+__device__ __forceinline__ void prefetch_later_weights(const DecodeBlock& block) {
+  const DecodePlan& plan = block.plan;
+  if (plan.later_chunks == 0) return;
+  const auto has_started = [&] { return ptx::mbarrier_done(block.started(), 0); };
+  const RingSlot last = ring_slot(block.shared, plan.weights, plan.weights.slots - 1);
+  while (!ptx::mbarrier_done(last.full(), 0) && !has_started()) __nanosleep(64);
+  __syncwarp();
+  PackedCursor<true> weights(block.params, block.tiles, block.chunks.first + plan.weights.slots, 1,
+                             false);
+#pragma unroll 1
+  for (int left = plan.later_chunks; left > 0 && !__any_sync(~0U, has_started()); --left) {
+    weights.prefetch();
+    pause(block, plan.later_clocks);
+  }
 }
 
 /// Copies x once the previous kernel has ended.

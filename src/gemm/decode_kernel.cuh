@@ -11,9 +11,11 @@
 
 #include <cuda/ptx>
 
+#include "device/constants.cuh"
 #include "gemm/block_product.cuh"
 #include "gemm/decode_feeds.cuh"
 #include "gemm/decode_reduce.cuh"
+#include "gemm/x_norm.cuh"
 
 namespace nybble::gemm {
 
@@ -21,6 +23,10 @@ namespace nybble::gemm {
 inline constexpr int kXWarp = kTeamedWarps + 2;
 inline constexpr int kSpareWarp = kTeamedWarps + 3;
 inline constexpr int kDecodeThreads = 32 * (kTeamedWarps + 4);
+
+template <class Product>
+inline constexpr bool kMayNorm =
+    Product::kTokenTiles == 1 && !std::is_same_v<typename Product::Number, AnyFormat>;
 
 template <class Product, int kTiles>
 __device__ __forceinline__ void multiply(const DecodeBlock& block, int team, int first_tile) {
@@ -34,13 +40,14 @@ __device__ __forceinline__ void multiply(const DecodeBlock& block, int team, int
                     ceil_div(plan.teams.count, kMaxXChunks));
   RingCursor weight_ring(block.shared, plan.weights, team, plan.teams.count);
   Product product(plan.slabs, team % kMaxXChunks, block.problem.weight);
+  const bool is_held = kMayNorm<Product> && plan.choice.norms;
   typename Product::Sums sums[kTiles > 0 ? kTiles : 1] = {};
 
 #pragma unroll 1
   for (int chunk = team; chunk < block.chunks.count; chunk += plan.teams.count) {
-    const RingSlot x = x_ring.take_full();
+    const RingSlot x = is_held ? x_ring.take() : x_ring.take_full();
     product.load_x(x.data);
-    x.release();
+    x.release(!is_held);
     const RingSlot weights = weight_ring.take_full();
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
@@ -64,6 +71,9 @@ __device__ __forceinline__ void consume(const DecodeBlock& block, int warp) {
   const int team = plan.teams.team_of(warp);
   const Range tiles = plan.teams.share(warp, block.tiles.count);
   if (plan.choice.split_k > 1) cuda::ptx::barrier_cluster_wait();
+  if constexpr (kMayNorm<Product>) {
+    if (plan.choice.norms) fill_with_normed_x<typename Product::Number>(block);
+  }
   switch (tiles.count) {
     case 0: multiply<Product, 0>(block, team, tiles.first); break;
     case 1: multiply<Product, 1>(block, team, tiles.first); break;
@@ -87,14 +97,15 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
   if (!params.follows_gather) ptx::start_next_kernel();
 
   // A block without tiles keeps its place, or two blocks of a later kernel could share its SM.
-  if (block.tiles.count == 0) return ptx::wait_for_previous_kernel();
+  if (block.tiles.count == 0) return ptx::stay_idle();
 
   if (warp < kTeamedWarps) {
     init_ring(block.shared, plan.weights, 1, plan.choice.team_warps, warp, kTeamedWarps);
   } else if (warp == kXWarp) {
     if (ptx::elect_one()) ptx::mbarrier_init(block.started(), 1);
-    init_ring(block.shared, plan.x, x_arrivals(params), plan.x_chunks * plan.choice.team_warps, 0,
-              1);
+    if (!plan.choice.norms)
+      init_ring(block.shared, plan.x, x_arrivals(params), plan.x_chunks * plan.choice.team_warps, 0,
+                1);
   } else if (warp == kSpareWarp && plan.choice.split_k > 1) {
     init_ring(block.shared, plan.inbox, 1, 1, 0, 1);
     if (ptx::elect_one()) open_inbox<Product>(block);
@@ -112,8 +123,12 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
     const DecodeBlock block(params, shared);
     if (warp < kTeamedWarps + plan.feeders)
       feed_weights<Product::kBits, Product::kHasParams>(block, warp - kTeamedWarps);
-    if (warp == kXWarp) feed_x<Product::kSlabs>(block);
-    if (warp == kSpareWarp) warm_epilogue(block);
+    if (warp == kXWarp && !plan.choice.norms) feed_x<Product::kSlabs>(block);
+    if (warp == kSpareWarp) {
+      warm_constants(params.problem.epilogue);
+      if constexpr (kMayNorm<Product> && Product::kBits < 16) prefetch_later_weights(block);
+      warm_epilogue(block);
+    }
   }
 }
 

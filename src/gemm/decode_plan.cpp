@@ -14,6 +14,10 @@ constexpr int kPrefetchBytes = 32 << 10;  // And of what it can read between two
 // Up to this size a block's time is latency, to which every request in the memory's queues adds.
 constexpr int kShortRunBytes = 140 << 10;
 
+constexpr int kEarlyBytes = 64 << 10;
+constexpr int kLaterBytes = 128 << 10;  // All SMs' together take a third of L2.
+constexpr int kLaterBytesPerClock = 20;
+
 constexpr int kMaxWeightSlots = 48;
 
 // The sizes of the largest block.
@@ -34,25 +38,47 @@ bool lay_out_shared_memory(DecodePlan& plan, const Block& block, const Layout& l
   plan.x = {.barriers = RingLayout::kBarrierBytes,  // After the block's own words.
             .slots = std::min(x_rounds * teams / x_chunks, ceil_div(block.chunks, x_chunks)),
             .slot_bytes = round_up(plan.slabs.bytes(), kSwizzleBytes)};
+  if (plan.choice.norms) {
+    plan.x.slots = ceil_div(block.chunks, x_chunks);
+    plan.x.slot_bytes = plan.slabs.bytes();
+  }
   const int inbox_slots = split_k > 1 ? 1 : 0;
   const int inbox_bytes = round_up(block.tiles, split_k) * plan.token_tiles() * kFragmentBytes;
 
   // Every team needs a slot for its sums, and two for a stream.
   const int slot_bytes =
       round_up(block.tiles * (layout.code_bytes() + layout.param_bytes()), kCopyAlignment);
-  const int room = budget - plan.x.end() - inbox_slots * inbox_bytes;
+  const int room = budget - round_up(plan.x.end(), kSwizzleBytes) - inbox_slots * inbox_bytes;
   const int fit = std::min(room / slot_bytes, kMaxWeightSlots);
   const int whole = std::max(block.chunks, teams);
   if (fit < std::min(whole, 2 * teams)) return false;
   plan.weights = plan.x.next(fit >= whole ? whole : fit & -teams, slot_bytes);
+  if (plan.choice.norms) {
+    plan.weights.barriers = plan.x.barriers + kTeamedWarps * static_cast<int>(sizeof(float));
+    plan.weights.data = round_up(plan.weights.data, kSwizzleBytes);
+  }
   plan.inbox = plan.weights.next(inbox_slots, inbox_bytes);
   return true;
+}
+
+// A layer that normalizes comes just before attention or soon after it, and the memory is idle
+// during both. A short run leaves some copies for its own time, so as not to slow the layer before.
+// A long one goes on into L2 while it waits.
+void schedule_around_attention(DecodePlan& plan, const Block& block) {
+  const RingLayout& ring = plan.weights;
+  if (ring.slots >= block.chunks) {
+    plan.early_slots = ceil_div(kEarlyBytes, ring.slot_bytes);
+    return;
+  }
+  plan.later_chunks = std::min(kLaterBytes / ring.slot_bytes, block.chunks - ring.slots);
+  plan.later_clocks = ring.slot_bytes / kLaterBytesPerClock;
 }
 
 // Whatever else an SM reads waits behind the weights in flight, so a block that is still waiting
 // for the previous kernel asks for no more than the memory needs. It starts just as that kernel
 // loads its x, and a short run that must refill its ring holds back for that too.
 void schedule_first_fill(DecodePlan& plan, const Block& block, const Layout& layout) {
+  plan.early_slots = plan.weights.slots;
   plan.feeders = std::min(plan.teams.count, 2);
   const int turn_bytes = plan.feeders * plan.weights.slot_bytes;
   if (layout.is_dense()) {
@@ -63,7 +89,9 @@ void schedule_first_fill(DecodePlan& plan, const Block& block, const Layout& lay
   }
   plan.slots_in_flight = plan.feeders * std::max(1, (kInFlightBytes + turn_bytes / 2) / turn_bytes);
   const bool refills = plan.weights.slots < block.chunks;
-  if (refills && block.weight_bytes <= kShortRunBytes && plan.tokens > 2) {
+  if (plan.choice.norms) {
+    schedule_around_attention(plan, block);
+  } else if (refills && block.weight_bytes <= kShortRunBytes && plan.tokens > 2) {
     const float x_us = static_cast<float>(block.x_bytes) / kXBytesPerUs;
     plan.delay_clocks = static_cast<int>(std::min(x_us, 2.0F) * kClocksPerUs);
   }
@@ -99,6 +127,10 @@ std::optional<DecodePlan> make_decode_plan(DecodeChoice choice, const Layout& la
   DecodePlan plan;
   plan.choice = choice;
   plan.tokens = static_cast<int>(m);
+  plan.log2_tokens = std::bit_width(static_cast<unsigned>(m - 1));
+  if (choice.norms &&
+      (m > kMmaTokens || layout.chunks > (kMaxNormedValues / kChunkCols >> plan.log2_tokens)))
+    return std::nullopt;
   plan.log2_split_k = std::countr_zero(static_cast<unsigned>(choice.split_k));
   plan.teams = Teams::of(choice.team_warps);
 
@@ -117,8 +149,9 @@ std::optional<DecodePlan> make_decode_plan(DecodeChoice choice, const Layout& la
   const int chunks = plan.block_chunks[0].count;
   const Block block{tiles, chunks, int64_t{tiles} * chunks * layout.code_bytes(),
                     int64_t{plan.tokens} * chunks * chunk_slabs(layout) * kSlabRowBytes};
-  // Two blocks leave room for a third, such as a gather, with next to no shared memory of its own.
-  const int budget = (gpu.shared_bytes_per_sm - 3 * kReservedSharedBytes - 256) / 2;
+  // A weight whose x is gathered by a third block is never normalized here.
+  const int budget =
+      choice.norms ? gpu.shared_bytes_per_sm / 2 - kReservedSharedBytes : gpu.half_sm_bytes();
   if (!lay_out_shared_memory(plan, block, layout, budget)) return std::nullopt;
   schedule_first_fill(plan, block, layout);
   plan.cost = estimate_cost(plan, block, layout, gpu);

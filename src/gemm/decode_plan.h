@@ -14,10 +14,14 @@ namespace nybble::gemm {
 /// A slot of x holds a chunk for each team, up to this many, so that the first ones arrive soon.
 inline constexpr int kMaxXChunks = 4;
 
-/// The free choices in a plan. Both are 1, 2, 4 or 8.
+/// The most values of x that a block normalizes, with tokens rounded up to a power of two.
+inline constexpr int kMaxNormedValues = 8192;
+
+/// The choices in a plan. The numbers are 1, 2, 4 or 8.
 struct DecodeChoice {
   int split_k = 1;     ///< Blocks in a cluster, which divide the chunks.
   int team_warps = 1;  ///< Warps that share a chunk and divide the block's tiles.
+  bool norms = false;  ///< Whether the block holds all its x, normalized (x_norm.cuh).
 };
 
 struct DecodePlan {
@@ -26,6 +30,7 @@ struct DecodePlan {
   DecodeChoice choice;
   int clusters = 0;
   int tokens = 0;
+  int log2_tokens = 0;  ///< Rounded up.
   Teams teams;
   int log2_split_k = 0;
   EvenSplit cluster_tiles;
@@ -40,8 +45,13 @@ struct DecodePlan {
   // How the weights' ring is filled before the previous kernel has ended.
   int feeders = 0;            ///< Warps that copy weights, taking chunks in turn.
   int delay_clocks = 0;       ///< Before the first copy.
+  int early_slots = 0;        ///< Are filled. The others follow when the block has started.
   int slots_in_flight = 0;    ///< At most.
   int prefetched_chunks = 0;  ///< By each feeder, into L2, if the weight is unquantized.
+
+  // What is then brought into L2, for as long as the previous kernel runs.
+  int later_chunks = 0;
+  int later_clocks = 0;  ///< For each.
 
   float cost = 0;  ///< Roughly microseconds. Good for comparing plans and no more.
 

@@ -14,15 +14,22 @@ bool suits_hopper_kernels(const WeightForm& weight, const GpuInfo& gpu) {
 }
 
 template <class Visit>
+void for_each_decode_choice(const Layout& layout, int64_t m, const GpuInfo& gpu,
+                            const Visit& visit) {
+  for (const int split_k : {1, 2, 8}) {
+    if (m > kTeamedTokens || (split_k > 2 && layout.tiles > gpu.sms)) break;  // Pairs fill the GPU.
+    for (const int team_warps : {1, 2, 4, 8}) visit(DecodeChoice{split_k, team_warps});
+  }
+}
+
+template <class Visit>
 void for_each_hopper_plan(const WeightForm& weight, int64_t m, const GpuInfo& gpu,
                           const Visit& visit) {
   const Layout& layout = weight.layout;
   bool found = false;
-  for (const int split_k : {1, 2, 8}) {
-    if (m > kTeamedTokens || (split_k > 2 && layout.tiles > gpu.sms)) break;  // Pairs fill the GPU.
-    for (const int team_warps : {1, 2, 4, 8})
-      found |= visit(make_decode_plan({split_k, team_warps}, layout, m, gpu));
-  }
+  for_each_decode_choice(layout, m, gpu, [&](DecodeChoice choice) {
+    found |= visit(make_decode_plan(choice, layout, m, gpu));
+  });
   if (found) return;
 
   int tokens = 0;
@@ -88,6 +95,18 @@ Plan best_plan(const WeightForm& weight, int64_t m, const GpuInfo& gpu, int64_t 
     if ((!best || plan.cost < cost_of(*best)) && needed_bytes(plan) <= workspace_bytes) best = plan;
   });
   return best.value();
+}
+
+std::optional<DecodePlan> best_norming_plan(const WeightForm& weight, int64_t m,
+                                            const GpuInfo& gpu) {
+  std::optional<DecodePlan> best;
+  if (!suits_hopper_kernels(weight, gpu) || weight.layout.takes_bytes() || m == 0) return best;
+  for_each_decode_choice(weight.layout, m, gpu, [&](DecodeChoice choice) {
+    choice.norms = true;
+    const auto plan = make_decode_plan(choice, weight.layout, m, gpu);
+    if (plan && (!best || plan->cost < best->cost)) best = plan;
+  });
+  return best;
 }
 
 int64_t needed_bytes(const Plan& plan) {

@@ -23,6 +23,10 @@ std::vector<Plan> all_plans(const WeightForm& weight, int64_t m, const GpuInfo& 
 /// The first of those that has enough workspace, found without allocating.
 Plan best_plan(const WeightForm& weight, int64_t m, const GpuInfo& gpu, int64_t workspace_bytes);
 
+/// The best plan whose kernel applies `rms_norm` to x, if there is one.
+std::optional<DecodePlan> best_norming_plan(const WeightForm& weight, int64_t m,
+                                            const GpuInfo& gpu);
+
 /// The workspace without which a plan cannot run.
 int64_t needed_bytes(const Plan& plan);
 

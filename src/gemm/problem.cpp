@@ -1,6 +1,7 @@
 #include "gemm/problem.h"
 
 #include "formats/validate.h"
+#include "layers/norm.h"
 
 namespace nybble::gemm {
 namespace {
@@ -207,6 +208,15 @@ Problem make_problem(const TensorView& x, const LinearWeight& weight, const Muta
   add_scales(problem, out, options);
   kCheck.disjoint("out", out, "x", x);
   if (dense) kCheck.disjoint("out", out, "the weight", *dense);
+  if (const auto& norm = options.norm) {
+    layers::check_norm(kCheck, x, norm->weight, norm->epsilon, norm->scratch);
+    kCheck.results({{"the norm's scratch", norm->scratch}}, {{"out", out},
+                                                             {"the weight", dense},
+                                                             {"bias", options.bias},
+                                                             {"residual", options.residual},
+                                                             {"workspace", options.workspace}});
+    kCheck.disjoint("out", out, "the norm's weight", norm->weight);
+  }
   if (options.workspace) {
     kCheck.workspace(*options.workspace, x.device,
                      {{"x", x},

@@ -29,6 +29,9 @@ struct Activations {
   const int32_t* columns = nullptr;  ///< If it is reordered, the column of x for each, or -1.
   bool is_direct = false;            ///< Whether copy engines can read it as it lies.
 
+  const void* norm = nullptr;  ///< The weight of an `rms_norm` that the kernel is to apply.
+  float epsilon = 0;
+
   /// Of a matrix that has been checked.
   static Activations of(const TensorView& x);
 

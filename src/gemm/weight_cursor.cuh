@@ -31,6 +31,15 @@ class PackedCursor {
   /// A packed weight may be copied at once.
   __device__ void start(int /*chunks*/) const {}
 
+  /// Brings the next chunk into L2.
+  __device__ void prefetch() {
+    if (ptx::elect_one()) {
+      ptx::prefetch_bulk(codes_, code_bytes_);
+      if constexpr (kHasParams) ptx::prefetch_bulk(params_, param_bytes_);
+    }
+    advance();
+  }
+
   /// Copies the next chunk, as one arrival on `barrier`. Two blocks that want the same chunk pass
   /// their `side`, 0 or 1, and each copies half of the codes for both.
   __device__ void copy(ptx::SharedAddress codes, ptx::SharedAddress params,
@@ -43,11 +52,15 @@ class PackedCursor {
                                             barrier, policy_);
       if constexpr (kHasParams) ptx::cp_async_bulk(params, params_, param_bytes_, barrier, policy_);
     }
+    advance();
+  }
+
+ private:
+  __device__ void advance() {
     codes_ += code_step_;
     params_ += param_step_;
   }
 
- private:
   const uint8_t* codes_;
   const uint8_t* params_;
   int code_bytes_;

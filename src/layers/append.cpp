@@ -58,9 +58,10 @@ void validate(const TensorView& k, const TensorView& v, const TensorView& k_cach
 
 }  // namespace
 
-void append_kv(const TensorView& k, const TensorView& v, const MutableTensorView& k_cache,
-               const MutableTensorView& v_cache, const TensorView& slots,
-               const AppendOptions& options, Stream stream) {
+layers::AppendHeads layers::AppendHeads::of(const TensorView& k, const TensorView& v,
+                                            const MutableTensorView& k_cache,
+                                            const MutableTensorView& v_cache,
+                                            const TensorView& slots, const AppendOptions& options) {
   validate(k, v, k_cache, v_cache, slots, options);
   const MutableTensorView q = options.q.value_or(MutableTensorView{});
   const auto q_heads = static_cast<int>(q.shape[1]);
@@ -70,21 +71,31 @@ void append_kv(const TensorView& k, const TensorView& v, const MutableTensorView
     return view ? view->data : nullptr;
   };
   const bool turns = options.rotations.has_value();
-  const layers::AppendHeads job{
-      .sets = {{q, q, data(options.q_norm), 1, 0, turns},
-               {k, k_cache, data(options.k_norm), 1 / options.k_scale, q_heads, turns},
-               {v, v_cache, nullptr, 1 / options.v_scale, q_heads + kv_heads, false}},
-      .slots = slots,
-      .rotations = options.rotations.value_or(TensorView{}),
-      .epsilon = options.epsilon,
-      .heads = Divisor(std::max(heads, 1)),
-      .page_size = Divisor(std::max(static_cast<int>(k_cache.shape[1]), 1)),
-      .room = k_cache.shape[0] * k_cache.shape[1],
-      .half_quads = static_cast<int>(k.shape[2] / 8)};
-  const auto threads = static_cast<int>(std::bit_ceil(static_cast<unsigned>(job.half_quads)));
+  return {.sets = {{q, q, data(options.q_norm), 1, 0, turns},
+                   {k, k_cache, data(options.k_norm), 1 / options.k_scale, q_heads, turns},
+                   {v, v_cache, nullptr, 1 / options.v_scale, q_heads + kv_heads, false}},
+          .slots = slots,
+          .rotations = options.rotations.value_or(TensorView{}),
+          .epsilon = options.epsilon,
+          .heads = Divisor(std::max(heads, 1)),
+          .page_size = Divisor(std::max(static_cast<int>(k_cache.shape[1]), 1)),
+          .room = k_cache.shape[0] * k_cache.shape[1],
+          .half_quads = static_cast<int>(k.shape[2] / 8)};
+}
+
+void layers::AppendHeads::run(Stream stream) const {
+  const TensorView& k = sets[1].source;
+  const auto threads = static_cast<int>(std::bit_ceil(static_cast<unsigned>(half_quads)));
+  const int64_t count = k.shape[0] * (sets[2].first + k.shape[1]);
   dispatch_half(k.dtype, [&]<class T>() {
-    for_each_team(k.device, stream, k.shape[0] * heads, threads, layers::Append<T>{job});
+    for_each_team(k.device, stream, count, threads, Append<T>{*this});
   });
+}
+
+void append_kv(const TensorView& k, const TensorView& v, const MutableTensorView& k_cache,
+               const MutableTensorView& v_cache, const TensorView& slots,
+               const AppendOptions& options, Stream stream) {
+  layers::AppendHeads::of(k, v, k_cache, v_cache, slots, options).run(stream);
 }
 
 }  // namespace nybble

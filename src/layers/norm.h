@@ -17,65 +17,68 @@ NYBBLE_HD float inverse_rms(float squares, int count, float epsilon) {
 #endif
 }
 
+template <class Values>
+NYBBLE_HD void store_normed(void* target, int index, const Values& values, float factor,
+                            const Values& weights) {
+  float results[std::tuple_size_v<typename Values::Elements>];
+  for (int i = 0; i < std::ssize(results); ++i) results[i] = values[i] * factor * weights[i];
+  Values::store(target, index, results);
+}
+
+/// Checks the arguments of `rms_norm`.
+void check_norm(const Checker& check, const TensorView& x, const TensorView& weight, float epsilon,
+                const TensorView& out);
+
 inline void check_epsilon(const Checker& check, float epsilon) {
   check.that(epsilon >= 0 && std::isfinite(epsilon), "epsilon is ", epsilon,
              ", but must be finite and at least 0");
 }
 
-/// Several teams may share a row. All of them add up its squares, and each writes a part.
 struct NormRows {
   TensorView x;
   const void* weight = nullptr;
   MutableTensorView out;
   float epsilon = 0;
-  Divisor parts;
 };
 
+/// A team takes a row. A member holds its first few vectors, and reads any others twice.
 template <class T, int kWidth>
 struct Norm : NormRows {
-  // A block of 128 threads then fits beside two of `linear`'s decode kernel.
-  static constexpr int kRegisters = sizeof(T) == 2 ? 32 : 64;
+  static constexpr int kRegisters = 64;
   static constexpr int kScratchWords = 0;
+  static constexpr int kHeld = sizeof(T) == 2 ? 4 : 2;
   using Values = Vector<T, kWidth>;
 
   template <class Team>
-  NYBBLE_HD void prefetch(const Team& team, int64_t index) const {
-    ptx::prefetch_l2(static_cast<const Values*>(weight) + first_vector(team, index));
+  NYBBLE_HD void prefetch(const Team& team, int64_t token) const {
+    const int64_t col = int64_t{team.rank()} * 128 / sizeof(T);
+    if (token == 0 && col < x.shape[1]) ptx::prefetch_l2(static_cast<const T*>(weight) + col);
   }
 
   template <class Team>
-  NYBBLE_HD void operator()(const Team& team, int64_t index) const {
-    const int token = static_cast<int>(index) / parts;
+  NYBBLE_HD void operator()(const Team& team, int64_t token) const {
     const void* row = address_of(x, token);
-    const int first = first_vector(team, index);
-    Values weights = Values::at(weight, first);
+    void* target = address_of(out, token);
+    const int vectors = static_cast<int>(x.shape[1]) / kWidth;
+    const auto own = [&](int turn) { return team.rank() + turn * team.size(); };
+    Values values[kHeld];
+    Values weights[kHeld];
+    for (int i = 0; i < kHeld; ++i) values[i] = Values::at(row, smaller(own(i), vectors - 1));
+    for (int i = 0; i < kHeld; ++i) weights[i] = Values::at(weight, smaller(own(i), vectors - 1));
+
     float squares = 0;
-    NYBBLE_UNROLL_BY(4)
-    for (int i = team.rank(); i < vectors(); i += team.size())
-      squares += Values::at(row, i).squares();
-    const float factor = inverse_rms(team.reduce(squares, Plus{}), vectors() * kWidth, epsilon);
-
+    for (int i = 0; i < kHeld; ++i) squares += own(i) < vectors ? values[i].squares() : 0;
     NYBBLE_UNROLL_BY(1)
-    for (int i = own_vector(team, index); i < vectors(); i += parts.value() * team.size()) {
-      if (i != first) weights = Values::at(weight, i);
-      const Values values = Values::at(row, i);
-      float results[kWidth];
-      for (int j = 0; j < kWidth; ++j) results[j] = values[j] * factor * weights[j];
-      Values::store(address_of(out, token), i, results);
+    for (int i = own(kHeld); i < vectors; i += team.size()) squares += Values::at(row, i).squares();
+    const float factor = inverse_rms(team.reduce(squares, Plus{}), vectors * kWidth, epsilon);
+
+    NYBBLE_UNROLL
+    for (int i = 0; i < kHeld; ++i) {
+      if (own(i) < vectors) store_normed(target, own(i), values[i], factor, weights[i]);
     }
-  }
-
- private:
-  NYBBLE_HD int vectors() const { return static_cast<int>(x.shape[1]) / kWidth; }
-
-  template <class Team>
-  NYBBLE_HD int own_vector(const Team& team, int64_t index) const {
-    return static_cast<int>(index) % parts * team.size() + team.rank();
-  }
-
-  template <class Team>
-  NYBBLE_HD int first_vector(const Team& team, int64_t index) const {
-    return smaller(own_vector(team, index), vectors() - 1);
+    NYBBLE_UNROLL_BY(1)
+    for (int i = own(kHeld); i < vectors; i += team.size())
+      store_normed(target, i, Values::at(row, i), factor, Values::at(weight, i));
   }
 };
 

@@ -71,9 +71,20 @@ class RowSampler {
       : job_(job), team_(team), row_(row) {}
 
   NYBBLE_HD int pick() {
+    Winner best_vector;
+    for_each_vector([&](const Scores& scores, int index) {
+      float top = scores[0];
+      for (const float score : scores) top = at_least(score, top);
+      best_vector.offer(key_of(top), index);
+    });
+    own_top_ = best_vector.key();
     Winner own;
-    for_each_kept([&](uint32_t key, int token) { own.offer(key, token); });
-    own_top_ = own.key();
+    if (own_top_ > 0) {
+      const int index = best_vector.token();
+      const Scores scores =
+          job_.marks.data == nullptr ? scores_of(load<false>(index)) : scores_of(load<true>(index));
+      for (int j = 0; j < kWidth; ++j) own.offer(key_of(scores[j]), index * kWidth + j);
+    }
     const Winner top = own.of(team_);
     top_score_ = score_of(top.key());
     if (job_.noise.data == nullptr || !std::isfinite(top_score_)) return top.token();
@@ -90,10 +101,34 @@ class RowSampler {
   }
 
  private:
-  // Calls `visit(key, token)` for those of this member's tokens that are still kept.
+  using Scores = std::array<float, kWidth>;
+
+  struct Loaded {
+    Vector<T, kWidth> logits;
+    Vector<uint8_t, kWidth> marks;
+  };
+
+  template <bool kMarked>
+  NYBBLE_HD Loaded load(int index) const {
+    Loaded loaded{Vector<T, kWidth>::at(address_of(job_.logits, row_), index), {}};
+    if constexpr (kMarked) loaded.marks = loaded.marks.at(address_of(job_.marks, row_), index);
+    return loaded;
+  }
+
+  NYBBLE_HD Scores scores_of(const Loaded& loaded) const {
+    Scores scores;
+    for (int j = 0; j < kWidth; ++j) scores[j] = loaded.logits[j];
+    bool has_marks = false;
+    for (const auto word : loaded.marks.words) has_marks |= word != 0;
+    if (has_marks) {
+      for (int j = 0; j < kWidth; ++j) scores[j] = marked(scores[j], loaded.marks.element(j));
+    }
+    return scores;
+  }
+
+  // Calls `visit(scores, index)` for this member's vectors.
   template <class Visit>
-  NYBBLE_HD void for_each_kept(const Visit& visit) const {
-    if (own_top_ < least_) return;
+  NYBBLE_HD void for_each_vector(const Visit& visit) const {
     job_.marks.data == nullptr ? scan<false>(visit) : scan<true>(visit);
   }
 
@@ -103,31 +138,32 @@ class RowSampler {
     const int vectors = static_cast<int>(job_.logits.shape[1]) / kWidth;
     NYBBLE_UNROLL_BY(1)
     for (int first = team_.rank(); first < vectors; first += kAhead * team_.size()) {
-      Vector<T, kWidth> logits[kAhead];
-      Vector<uint8_t, kWidth> marks[kAhead] = {};
+      Loaded loaded[kAhead];
       NYBBLE_UNROLL
-      for (int i = 0; i < kAhead; ++i) {
-        const int index = smaller(first + i * team_.size(), vectors - 1);
-        logits[i] = logits[i].at(address_of(job_.logits, row_), index);
-        if constexpr (kMarked) marks[i] = marks[i].at(address_of(job_.marks, row_), index);
-      }
+      for (int i = 0; i < kAhead; ++i)
+        loaded[i] = load<kMarked>(smaller(first + i * team_.size(), vectors - 1));
       NYBBLE_UNROLL
       for (int i = 0; i < kAhead; ++i) {
         const int index = first + i * team_.size();
-        if (index < vectors) visit_vector(logits[i], marks[i], index * kWidth, visit);
+        if (index < vectors) visit(scores_of(loaded[i]), index);
       }
     }
   }
 
+  // Calls `visit(key, token)` for those of this member's tokens that are still kept.
   template <class Visit>
-  NYBBLE_HD void visit_vector(const Vector<T, kWidth>& logits, const Vector<uint8_t, kWidth>& marks,
-                              int first, const Visit& visit) const {
-    NYBBLE_UNROLL
-    for (int j = 0; j < kWidth; ++j) {
-      const uint32_t key =
-          key_of(marks.element(j) == 0 ? logits[j] : marked(logits[j], marks.element(j)));
-      if (key >= least_) visit(key, first + j);
-    }
+  NYBBLE_HD void for_each_kept(const Visit& visit) const {
+    if (own_top_ < least_) return;
+    const float floor = score_of(least_);
+    for_each_vector([&](const Scores& scores, int index) {
+      bool are_lower = true;
+      for (const float score : scores) are_lower &= score < floor;
+      if (are_lower) return;
+      NYBBLE_UNROLL
+      for (int j = 0; j < kWidth; ++j) {
+        if (key_of(scores[j]) >= least_) visit(key_of(scores[j]), index * kWidth + j);
+      }
+    });
   }
 
   NYBBLE_HD float marked(float logit, unsigned mark) const {
@@ -159,6 +195,9 @@ class RowSampler {
       sum += term;
     });
     const float unit = kWhole / team_.reduce(sum, Plus{});
+    // Even a whole vocabulary of tokens below this would weigh too little to be kept.
+    const float least_weight = (1 - job_.top_p) / static_cast<float>(2 * job_.logits.shape[1]);
+    least_ = larger(least_, key_of(top_score_ + quick_log2(least_weight) / job_.slope));
     const uint32_t wanted = larger(static_cast<uint32_t>(job_.top_p * kWhole), 1);
     least_ = larger(least_, cut(wanted, rounds(), [&](const auto& add) {
                       for_each_kept([&](uint32_t key, int /*token*/) {

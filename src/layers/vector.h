@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "formats/narrow.h"
+#include "ptx/global.h"
 
 namespace nybble::layers {
 
@@ -20,10 +21,23 @@ struct alignas(smaller<int>(kWidth * sizeof(T), 16)) Vector {
     return static_cast<const Vector*>(data)[index];
   }
 
+  /// Zeros, unless it is `wanted`.
+  NYBBLE_HD static Vector at_if(bool wanted, const void* data, int64_t index) {
+    Vector vector{};
+    ptx::load_if<sizeof(Vector)>(vector.words.data(),
+                                 static_cast<const Vector*>(data) + (wanted ? index : 0), wanted);
+    return vector;
+  }
+
   NYBBLE_HD static void store(void* data, int64_t index, const float (&values)[kWidth]) {
     Vector vector;
     if constexpr (sizeof(T) == 1) {
       vector = std::bit_cast<Vector>(T::quad(values));
+#ifdef __CUDA_ARCH__
+    } else if constexpr (sizeof(T) == 2 && kWidth > 1) {
+      for (int i = 0; i < kWidth / 2; ++i)
+        vector.words[i] = T::pair(values[2 * i], values[2 * i + 1]);
+#endif
     } else {
       Elements elements;
       for (int i = 0; i < kWidth; ++i) elements[i] = T::from(values[i]);

@@ -112,6 +112,10 @@ __device__ __forceinline__ void prefetch_tensor(const void* map, const int32_t (
       : "memory");
 }
 
+__device__ __forceinline__ void prefetch_bulk(const void* source, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
+}
+
 __device__ __forceinline__ void prefetch_tensor_map(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }

@@ -76,6 +76,26 @@ NYBBLE_HD void store_if(void* target, const uint32_t* words, bool wanted) {
 #endif
 }
 
+#ifdef __CUDACC__
+// 16 bytes as one relaxed access, which the whole GPU sees entirely or not at all.
+
+__device__ __forceinline__ void store_whole(void* target, uint64_t low, uint64_t high) {
+  asm volatile(
+      "{ .reg .b128 both; mov.b128 both, {%1, %2}; st.relaxed.gpu.global.b128 [%0], both; }" ::"l"(
+          target),
+      "l"(low), "l"(high)
+      : "memory");
+}
+
+__device__ __forceinline__ void load_whole(const void* source, uint64_t& low, uint64_t& high) {
+  asm volatile(
+      "{ .reg .b128 both; ld.relaxed.gpu.global.b128 both, [%2]; mov.b128 {%0, %1}, both; }"
+      : "=l"(low), "=l"(high)
+      : "l"(source)
+      : "memory");
+}
+#endif
+
 }  // namespace nybble::ptx
 
 #undef NYBBLE_IF

@@ -31,6 +31,17 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
 #endif
 }
 
+/// For a block that is there only to keep its place on an SM. When the previous kernel ends, the
+/// next one's last blocks are still being placed, and must not find this place free.
+__device__ __forceinline__ void stay_idle() {
+  wait_for_previous_kernel();
+#if __CUDA_ARCH__ == 900
+  constexpr uint32_t kClocks = 1600;
+  const auto start = static_cast<uint32_t>(clock());
+  while (static_cast<uint32_t>(clock()) - start < kClocks) __nanosleep(64);
+#endif
+}
+
 /// Waits until `threads` threads have reached barrier `id`. `__syncthreads` uses barrier 0.
 __device__ __forceinline__ void named_barrier(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");

@@ -34,6 +34,11 @@ struct GpuInfo {
   /// How many clusters of each size run at once, at one block an SM. The SMs come in unequal sets,
   /// which a cluster cannot span.
   std::array<int, kMaxCluster + 1> clusters{};
+
+  /// For a block that leaves room for another, and for a third with next to no shared memory.
+  constexpr int half_sm_bytes() const {
+    return (shared_bytes_per_sm - 3 * kReservedSharedBytes - 256) / 2;
+  }
 };
 
 /// Queried once per device.

@@ -63,6 +63,7 @@ __global__ void __maxnreg__(Job::kRegisters)
   const ThreadTeam team(1 << shift, team_memory, Job::kScratchWords);
   const int64_t index = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) >> shift;
   ptx::start_next_kernel();
+  if (int64_t{blockIdx.x} * blockDim.x >> shift >= count) return ptx::stay_idle();
   if (index < count) job.prefetch(team, index);
   ptx::wait_for_previous_kernel();
   if (index < count) job(team, index);
@@ -70,11 +71,17 @@ __global__ void __maxnreg__(Job::kRegisters)
 
 template <class Job>
 void cuda_for_each_team(Device device, Stream stream, int64_t count, int threads, const Job& job) {
-  const int block = threads > 32 ? threads : 128;
-  const LaunchShape shape{.grid = dim3(ceil_div(count * threads, block)),
-                          .threads = block,
-                          .shared_bytes = 4 * Job::kScratchWords + 8 * block / 32,
-                          .overlaps = gpu_info(device).backend == Backend::kHopper};
+  const GpuInfo& gpu = gpu_info(device);
+  const int block = threads > 32 ? threads : 256;
+  LaunchShape shape{.grid = dim3(ceil_div(count * threads, block)),
+                    .threads = block,
+                    .shared_bytes = 4 * Job::kScratchWords + 8 * block / 32,
+                    .overlaps = gpu.backend == Backend::kHopper};
+  // Small blocks on some SMs would make those of later kernels double up on others.
+  if (shape.overlaps && shape.grid.x <= gpu.sms) {
+    shape.grid.x = gpu.sms;
+    shape.shared_bytes = gpu.half_sm_bytes();
+  }
   const DeviceGuard guard(device);
   launch_kernel<team_kernel<Job>>(
       shape, TeamParams<Job>{job, count, std::countr_zero(1U * threads)}, device, stream);

@@ -9,7 +9,7 @@ namespace {
 
 // What each kernel takes for granted.
 void check_plan(const gemm::DecodePlan& plan, const Layout& layout, const GpuInfo& gpu) {
-  const auto [split_k, team_warps] = plan.choice;
+  const auto [split_k, team_warps, norms] = plan.choice;
   const Range last_tiles = plan.cluster_tiles[plan.clusters - 1];
   const Range last_chunks = plan.block_chunks[split_k - 1];
   const int chunks = plan.block_chunks[0].count;
@@ -27,7 +27,9 @@ void check_plan(const gemm::DecodePlan& plan, const Layout& layout, const GpuInf
   EXPECT_TRUE(x_chunks >= chunks || x_chunks % teams == 0);
   EXPECT_EQ(teams % plan.feeders, 0);
   EXPECT_GE(plan.slots_in_flight, plan.feeders);
-  EXPECT_EQ((plan.x.data | plan.x.slot_bytes) % kSwizzleBytes, 0);
+  EXPECT_EQ((plan.x.data | (norms ? plan.weights.data : plan.x.slot_bytes)) % kSwizzleBytes, 0);
+  EXPECT_TRUE(!norms || x_chunks >= chunks);
+  EXPECT_TRUE(plan.later_chunks == 0 || plan.weights.slots + plan.later_chunks <= chunks);
   EXPECT_EQ((plan.weights.data | plan.weights.slot_bytes) % kCopyAlignment, 0);
   EXPECT_LE(plan.inbox.barriers + RingLayout::kBarrierBytes, kBarrierAreaBytes);
 }
@@ -98,6 +100,8 @@ TEST(Plan, EveryProblemHasPlansThatTheKernelsCanRun) {
       const auto plans = gemm::all_plans(form, m, gpu);
       ASSERT_EQ(concat(plans.at(0)), concat(gemm::best_plan(form, m, gpu, INT64_MAX)));
       ASSERT_EQ(gemm::needed_bytes(gemm::best_plan(form, m, gpu, 0)), 0);
+      if (const auto plan = gemm::best_norming_plan(form, m, gpu))
+        check_plan(*plan, form.layout, gpu);
       for (const gemm::Plan& plan : plans) {
         std::visit([&](const auto& chosen) { check_plan(chosen, form.layout, gpu); }, plan);
         EXPECT_LE(gemm::needed_bytes(plan), gemm::most_needed_bytes(form, m, gpu));

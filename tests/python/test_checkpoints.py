@@ -28,7 +28,10 @@ CASES = {
     "gptq-groups-of-256": (gptq(group=256, has_g_idx=False), "w4a16"),
     "gptq-act-order-256": (gptq(group=256, desc_act=True), "w4a16"),
     "gptq-int16": (gptq(word="int16"), "w4a16"),
-    "gptq-dynamic": (gptq(sym=True, dynamic={r"+:.*\.k_proj": {"bits": 8, "group_size": 32}}), "w4a16"),
+    "gptq-dynamic": (
+        gptq(sym=True, dynamic={r"+:.*\.k_proj": {"bits": 8, "group_size": 32}}),
+        "w4a16",
+    ),
     "ct-w4a16": (compressed(), "w4a16"),
     "ct-zeros": (compressed(symmetric=False), "w4a16"),
     "ct-old-zeros": (compressed(symmetric=False, old=True), "w4a16"),
@@ -102,7 +105,9 @@ def test_what_no_kernel_takes_is_dequantized(kind, case, tmp_path):
 @pytest.mark.parametrize("kind", ["phi3", "qwen3", "llama"])
 def test_other_architectures_heads_and_dtypes(device, kind, tmp_path):
     plain = tiny_models.decoder(kind)
-    checkpoint = Checkpoint(plain, tmp_path, awq(), lambda n: "embed" not in n and "o_proj" not in n)
+    checkpoint = Checkpoint(
+        plain, tmp_path, awq(), lambda n: "embed" not in n and "o_proj" not in n
+    )
     model = nybble.from_pretrained(tmp_path, dtype=torch.bfloat16, device=device)
     with torch.no_grad():
         assert error(model(IDS.to(device)).logits, exact_logits(checkpoint, plain)) < 0.06
@@ -114,7 +119,12 @@ def test_other_architectures_heads_and_dtypes(device, kind, tmp_path):
     ("case", "filename", "settings", "stem"),
     [
         (awq(64), "quant_config.json", {"w_bit": 4, "q_group_size": 64}, "model"),
-        (gptq(), "quantize_config.json", {"bits": 4, "group_size": 128, "model_file_base_name": "g"}, "g"),
+        (
+            gptq(),
+            "quantize_config.json",
+            {"bits": 4, "group_size": 128, "model_file_base_name": "g"},
+            "g",
+        ),
     ],
 )
 def test_settings_in_a_file_of_their_own(case, filename, settings, stem, tmp_path):
@@ -170,9 +180,17 @@ def changed(key, function):
         (awq(), setting(quant_method="bitsandbytes"), "quant_method is 'bitsandbytes'"),
         (compressed(), setting(format="nvfp4-pack-quantized"), "format is 'nvfp4-pack-quantized'"),
         (compressed(type="float"), setting(), "num_bits is 4, but nybble reads only 8"),
-        (compressed(), setting(transform_config={"config_groups": {"u": 1}}), "transform_config is"),
+        (
+            compressed(),
+            setting(transform_config={"config_groups": {"u": 1}}),
+            "transform_config is",
+        ),
         (compressed(), setting(config_groups=[]), "config.json has .. where"),
-        (awq(), setting(group_size=64), r"model.safetensors: .*qzeros has shape .* the config gives"),
+        (
+            awq(),
+            setting(group_size=64),
+            r"model.safetensors: .*qzeros has shape .* the config gives",
+        ),
         (gptq(), setting(bits=8), r"model.safetensors: .*qweight has shape"),
         (gptq(sym=True), setting(checkpoint_format="gptq_v2"), "zero point 7 as 'gptq_v2', but"),
         (gptq(least_zero=1), changed(f"{Q}.qzeros", lambda t: t[0, 0].fill_(-137)), "lost zero"),

@@ -26,13 +26,15 @@ def operators(device):
         q, k, v = (x[:2].view(2, 2, 64) * factor for factor in (1, 2, 3))
         caches = [x.new_zeros(2, 16, 2, 64) for _ in range(2)]
         nybble.append_kv(k, v, *caches, 16 * table[:, 0], q=q, q_norm=bias)
+        fused = nybble.append_and_attend(4 * k, k, v, *caches, 16 * table[:, 0], lengths, table)
         attended, lse = nybble.attention(
             q[:, None], *caches, True, 0.1, 8, kv_lens=lengths, page_table=table, return_lse=True
         )
         return (
             y,
             q,
-            nybble.linear(x, packed, activation="silu", gate="interleaved"),
+            fused,
+            nybble.linear(x, packed, activation="silu", gate="interleaved", norm=dense[1]),
             nybble.linear(codes, int8, x_scale=scales, out_dtype=torch.float32),
             nybble.quantize_activations(x, "w8a8", scale)[0],
             ffn(x),
@@ -71,7 +73,7 @@ def test_operators_pass_opcheck(device):
         run(torch.randn(5, 128, device=device).half())
         weight = nybble.quantize(torch.randn(32, 128, device=device))
         nybble.Weight.from_codes(*weight.unpack()).dequantize()
-    assert len(calls.seen) == 15
+    assert len(calls.seen) == 16
     for op, args in calls.seen.items():
         assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
 

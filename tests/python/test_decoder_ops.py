@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nybble
+from nybble.graphs import capture
 from reference import BAD_ARGUMENT
 
 E4M3 = torch.float8_e4m3fn
@@ -102,6 +103,102 @@ def test_append_kv_past_32_bit_offsets(gpu):
     slots = torch.tensor([16 * len(cache) - 1], dtype=torch.int32, device=gpu)
     nybble.append_kv(k, -k, cache[..., :128], cache[..., 128:], slots)
     assert torch.equal(cache[-1, -1].half(), torch.cat([k, -k], -1)[0].to(E4M3).half())
+
+
+@given(
+    lengths=st.lists(
+        st.sampled_from([1, 2, 16, 17, 64, 65, 192, 193, 700, 1500]), min_size=1, max_size=5
+    ),
+    heads=st.sampled_from([(4, 4), (32, 8), (7, 1), (32, 2), (20, 1)]),
+    d=st.sampled_from([24, 64, 96, 128, 256]),
+    page=st.sampled_from([1, 16, 32, 128]),
+    window=st.sampled_from([None, None, 1, 100]),
+    kind=HALVES,
+    norms=st.booleans(),
+    settled=st.booleans(),
+)
+def test_append_and_attend(device, lengths, heads, d, page, window, kind, norms, settled):
+    batch, width = len(lengths), -(-max(lengths) // page)
+    sizes = [heads[0], heads[1], heads[1]]
+    packed = torch.randn(batch, sum(sizes), d, device=device).to(kind)
+    table = torch.randperm(batch * width, device=device).int().view(batch, width)
+    rows = (table[..., None] * page + torch.arange(page, device=device)).flatten(1)
+    caches = torch.full(
+        (2, batch * width * page, heads[1], d), torch.nan, dtype=kind, device=device
+    )
+    for own, length in zip(rows, lengths, strict=True):
+        caches[:, own[: length - 1]] = torch.randn(2, length - 1, heads[1], d, device=device).to(
+            kind
+        )
+    kv_lens = torch.tensor(lengths, dtype=torch.int32, device=device)
+    slots = rows[range(batch), kv_lens - 1].int()
+    options = {"rotations": torch.rand(batch, d, device=device)}
+    if norms:
+        options |= {name: torch.rand(d, device=device).to(kind) for name in ("q_norm", "k_norm")}
+    apart, (q, k, v) = caches.clone(), packed.clone().split(sizes, 1)
+    nybble.append_kv(k, v, *apart.unflatten(1, (-1, page)), slots, q=q, **options)
+
+    operands = (*packed.split(sizes, 1), *caches.unflatten(1, (-1, page)), slots, kv_lens, table)
+    result = nybble.append_and_attend(*operands, window=window, is_settled=settled, **options)
+
+    torch.testing.assert_close(caches, apart, rtol=0, atol=0, equal_nan=True)
+    for index, length in enumerate(lengths):
+        seen = apart[:, rows[index, :length][-(window or length) :]].double()
+        keys, values = seen.repeat_interleave(heads[0] // heads[1], 2)
+        weights = (torch.einsum("hd,khd->hk", q[index].double(), keys) / d**0.5).softmax(1)
+        exact, size = (torch.einsum("hk,khd->hd", weights, x) for x in (values, values.abs()))
+        assert ((result[index] - exact).abs() <= torch.finfo(kind).eps * size + 1e-6).all()
+
+
+@given(
+    m=st.sampled_from([0, 1, 1, 2, 3, 7, 9, 40]),
+    n=st.sampled_from([24, 1000, 4096]),
+    k=st.sampled_from([8, 203, 576, 1024, 4096, 8192]),
+    scheme=st.sampled_from(["w4a16", "w8a16", "w8a8", None]),
+    kind=HALVES,
+)
+def test_linear_normalizes_its_input(device, m, n, k, scheme, kind):
+    n = n if device.type == "cuda" else 24
+    dense = (torch.randn(n, k, device=device) / k**0.5).to(kind)
+    w = dense if scheme is None else nybble.quantize(dense, scheme)
+    values = dense.double() if scheme is None else w.dequantize(torch.float32).double()
+    x = torch.randn(m, k + 8, device=device) * 10.0 ** torch.arange(m, device=device)[:, None].fmod(
+        4
+    )
+    x, norm = x.to(kind)[:, :k], torch.randn(k, device=device).to(kind)
+    out = torch.full((m, n), torch.nan, dtype=kind, device=device)
+    nybble.linear(x, w, out=out, norm=norm, epsilon=0.5)
+    inputs = normed(x, norm, 0.5)
+    step = 0.01 if scheme == "w8a8" else torch.finfo(kind).eps
+    sizes = inputs.abs().amax(1, keepdim=True).expand(m, k) if scheme == "w8a8" else inputs.abs()
+    assert ((out - inputs @ values.T).abs() <= 2 * step * sizes @ values.abs().T + 1e-6).all()
+    assert (out - inputs @ values.T).norm() <= 2 * step * (inputs @ values.T).norm()
+
+
+@pytest.mark.parametrize("q_len", [1, 2])
+def test_attention_sees_lengths_and_pages_that_were_just_written(gpu, q_len):
+    """`sample` lets the next kernel start long before it writes."""
+    q = torch.randn(2, q_len, 8, 128, dtype=torch.half, device=gpu)
+    k, v = torch.randn(2, 64, 32, 2, 128, dtype=torch.half, device=gpu)
+    integers = torch.zeros(2 + 2 * 16, dtype=torch.int32, device=gpu)
+    logits = torch.zeros(len(integers), 1 << 17, device=gpu)
+
+    def attend():
+        return nybble.attention(q, k, v, kv_lens=integers[:2], page_table=integers[2:].view(2, 16))
+
+    def write_and_attend():
+        nybble.sample(logits, out=integers)
+        return attend()
+
+    write_and_attend()
+    graph, result = capture(write_and_attend)
+    lengths, pages = torch.randint(2, 513, (2,)), torch.randint(64, (32,))
+    for turn in range(12):
+        lengths = torch.randint(2, 513, (2,)) if turn % 3 != 0 else lengths
+        pages = torch.randint(64, (32,)) if turn % 3 != 1 else pages
+        logits.zero_().scatter_(1, torch.cat([lengths, pages])[:, None].to(gpu), 1)
+        graph.replay()
+        assert torch.equal(result.clone(), attend())
 
 
 def allowed_winners(logits, noise, marks, penalty, temperature, top_k, top_p):

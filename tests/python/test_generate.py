@@ -62,7 +62,12 @@ def test_both_paths_give_the_exact_logits(device, dtype, kind):
 
 @pytest.mark.parametrize(
     ("scheme", "skip", "bound"),
-    [("w8a16", ["k_proj", "up_proj"], 0.005), ("w8a8", [], 0.06), ("w4a8", [], 0.06), ("fp8", [], 0.2)],
+    [
+        ("w8a16", ["k_proj", "up_proj"], 0.005),
+        ("w8a8", [], 0.06),
+        ("w4a8", [], 0.06),
+        ("fp8", [], 0.2),
+    ],
 )
 def test_other_schemes_and_layers_that_do_not_stack(device, scheme, skip, bound):
     model, ids = converted(device, "biased", scheme, skip=skip), torch.randint(200, (2, 24))
@@ -124,7 +129,13 @@ STOPS = {"eos_token_id": list(range(0, 200, 9)), "pad_token_id": 1}
         STOPS | {"min_length": 35, "repetition_penalty": 1.5},
         {"max_new_tokens": 1},
         {"do_sample": True},
-        {"do_sample": True, "top_k": 0, "top_p": 0.7, "temperature": 0.6, "num_return_sequences": 2},
+        {
+            "do_sample": True,
+            "top_k": 0,
+            "top_p": 0.7,
+            "temperature": 0.6,
+            "num_return_sequences": 2,
+        },
         STOPS | {"do_sample": True, "top_k": 5, "top_p": 0.9, "repetition_penalty": 1.2},
     ],
 )

@@ -21,9 +21,15 @@ def results(folder, **options):
     found = {}
     for name, scheme in MODELS.items():
         model = nybble.from_pretrained(folder / name, scheme, device="cpu", **options)
-        texts = [model.generate(IDS, max_new_tokens=8, do_sample=True, fused=f) for f in (True, False)]
+        texts = [
+            model.generate(IDS, max_new_tokens=8, do_sample=True, fused=f) for f in (True, False)
+        ]
         logits = [model(IDS).logits, nybble.fused_logits(model, IDS, 8)]
-        found[name] = torch.stack(logits).float(), torch.stack(texts), nybble.models.weight_bytes(model)
+        found[name] = (
+            torch.stack(logits).float(),
+            torch.stack(texts),
+            nybble.models.weight_bytes(model),
+        )
     return found
 
 
@@ -37,7 +43,9 @@ def torchrun(*arguments):
 def test_two_ranks_give_the_logits_of_one(tmp_path):
     Checkpoint(tiny_models.decoder("qwen2"), tmp_path / "act-order", gptq(group=32, desc_act=True))
     tiny_models.decoder("biased", intermediate_size=300).half().save_pretrained(tmp_path / "biased")
-    tiny_models.decoder("qwen3", num_key_value_heads=1).half().save_pretrained(tmp_path / "one-kv-head")
+    tiny_models.decoder("qwen3", num_key_value_heads=1).half().save_pretrained(
+        tmp_path / "one-kv-head"
+    )
     tiny_models.decoder("biased").half().save_pretrained(tmp_path / "plain")
     torchrun(__file__, tmp_path)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
@@ -51,7 +59,16 @@ def test_two_ranks_give_the_logits_of_one(tmp_path):
 def test_the_command_line_prints_one_text(tmp_path):
     tiny_models.decoder().half().save_pretrained(tmp_path)
     tiny_models.tokenizer().save_pretrained(tmp_path)
-    arguments = ["generate", tmp_path, "--prompt", "w1 w2", "--max-new-tokens", "5", "--device", "cpu"]
+    arguments = [
+        "generate",
+        tmp_path,
+        "--prompt",
+        "w1 w2",
+        "--max-new-tokens",
+        "5",
+        "--device",
+        "cpu",
+    ]
     assert len(torchrun("-m", "nybble", *arguments).split()) == 5
 
 

@@ -34,7 +34,9 @@ class CompressedTensors:
     def read(self, tensors: LayerTensors) -> StoredLayer | Tensor:
         group = max(self._groups, key=lambda group: group.claim_on(tensors.name), default=None)
         if group is None or not group.claim_on(tensors.name):
-            tensors.fail("weight_scale", "belongs to a layer that no entry of config_groups targets")
+            tensors.fail(
+                "weight_scale", "belongs to a layer that no entry of config_groups targets"
+            )
         return group.read(tensors)
 
 
@@ -44,7 +46,9 @@ class _Group:
         self._format = group.choice("format", allowed=_FORMATS, default=whole.get("format"))
         weights = Settings(group.file, group.get("weights"))
         self._is_float = weights.choice("type", allowed=["int", "float"], default="int") == "float"
-        self._bits = weights.choice("num_bits", allowed=[8] if self._is_float else [4, 8], default=8)
+        self._bits = weights.choice(
+            "num_bits", allowed=[8] if self._is_float else [4, 8], default=8
+        )
         self._symmetric = weights.choice(
             "symmetric", allowed=[True] if self._is_float else [True, False], default=True
         )
@@ -93,7 +97,9 @@ class _Group:
             if not 0 < abs(x_scale) < float("inf"):
                 tensors.fail("input_scale", f"is {x_scale}, but must be finite and not 0")
         group_size = None if inputs and self._bits == 8 else self._cols
-        return StoredLayer(Codes(codes, scales, zeros, self._bits, group_size, g_idx), inputs, x_scale)
+        return StoredLayer(
+            Codes(codes, scales, zeros, self._bits, group_size, g_idx), inputs, x_scale
+        )
 
     def _codes(self, tensors: LayerTensors) -> Tensor:
         if self._format != "pack-quantized":
@@ -118,7 +124,7 @@ class _Group:
         return values.view(torch.uint8).add_(2 ** (self._bits - 1))
 
     def _inputs(self, has_groups: bool) -> torch.dtype | None:
-        """Activations keep 16 bits, which is more exact, where no kernel quantizes them as asked."""
+        """Where no kernel quantizes activations as asked, they keep 16 bits."""
         given = self._activations
         suits = (
             given.values

@@ -47,7 +47,7 @@ class TensorFiles:
 
     def _open(self, path: Path) -> None:
         try:
-            file = safe_open(path, "pt")
+            file: Any = safe_open(path, "pt")
         except SafetensorError as error:
             raise ValueError(f"{path.name} is cut short or damaged: {error}") from None
         self._files |= dict.fromkeys(file.keys(), (path.name, file))

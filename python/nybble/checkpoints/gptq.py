@@ -36,7 +36,10 @@ class Gptq:
 
     def read(self, tensors: LayerTensors) -> StoredLayer:
         settings = self._settings_of(tensors.name)
-        bits, group_size = settings.choice("bits", allowed=[4, 8]), settings.group_size("group_size")
+        bits, group_size = (
+            settings.choice("bits", allowed=[4, 8]),
+            settings.group_size("group_size"),
+        )
         per_word = 8 * self._word.itemsize // bits
         rows, cols = tensors.peek("qweight", dims=2).shape
         n, k = tensors.shape or (cols, rows * per_word)

@@ -1,7 +1,7 @@
 """From a name or a folder to a Transformers model with all its weights."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,12 +18,16 @@ from nybble.checkpoints.gptq import Gptq
 from nybble.checkpoints.quantizer import Place, Repacking
 from nybble.checkpoints.stored import Format, Settings
 
-_FORMATS = {"awq": Awq, "gptq": Gptq, "compressed-tensors": CompressedTensors}
+_FORMATS: dict[str, Callable[[Settings], Format]] = {
+    "awq": Awq,
+    "gptq": Gptq,
+    "compressed-tensors": CompressedTensors,
+}
 _SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
 class Checkpoint:
-    """Reads a model's settings at once, and its weights on `load`. It runs no code from the files."""
+    """Reads a model's settings at once, and its weights on `load`. It runs none of its code."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -45,7 +49,9 @@ class Checkpoint:
         architecture = (self.config.architectures or ["AutoModel"])[0]
         return getattr(transformers, architecture, transformers.AutoModel)
 
-    def load(self, dtype: torch.dtype | None, device: torch.device, place: Place) -> PreTrainedModel:
+    def load(
+        self, dtype: torch.dtype | None, device: torch.device, place: Place
+    ) -> PreTrainedModel:
         """Quantized layers end up on `device`, and the rest on the CPU."""
         with self._naming_the_model():
             files = TensorFiles(self.name, self._stems)
@@ -76,7 +82,9 @@ class Checkpoint:
             yield
         except (OSError, ValueError, re.error, StrictDataclassError) as error:
             reason = " ".join(str(error).strip().splitlines()[:2])
-            raise ValueError(f"the model is {self.name!r}, which cannot be loaded: {reason}") from error
+            raise ValueError(
+                f"the model is {self.name!r}, which cannot be loaded: {reason}"
+            ) from error
 
     def _take_settings(self) -> Settings | None:
         """Takes them out of the config, where Transformers would act on them."""
@@ -101,7 +109,10 @@ class Checkpoint:
                 files.fail(key, "is missing")
         kinds = {re.sub(r"\d+", "0", name) for name, _ in model.named_modules()}
         for key in sorted(report["unexpected_keys"]):
-            if key.endswith(".weight") and re.sub(r"\d+", "0", key.removesuffix(".weight")) in kinds:
+            if (
+                key.endswith(".weight")
+                and re.sub(r"\d+", "0", key.removesuffix(".weight")) in kinds
+            ):
                 files.fail(key, "has no place in the model that config.json describes")
 
     def _complete(self, model: PreTrainedModel) -> None:

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
 from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -33,7 +34,9 @@ Place = Callable[[str, nn.Module], nn.Module]
 class Repacking(QuantizationConfigMixin):
     """The job for `Repacker`. `state_dict` is what Transformers is to load."""
 
-    def __init__(self, files: TensorFiles, form: Format, device: torch.device, place: Place) -> None:
+    def __init__(
+        self, files: TensorFiles, form: Format, device: torch.device, place: Place
+    ) -> None:
         self.quant_method = _METHOD  # type: ignore[assignment]
         self.files, self.format, self.device, self.place = files, form, device, place
         parts = [key.rpartition(".") for key in files.names()]
@@ -124,7 +127,7 @@ class Repacker(HfQuantizer):
                 stacklevel=1,
             )
         # From here on it is a converted model, which Transformers moves and saves like any other.
-        self.remove_quantization_config(model)
+        self.remove_quantization_config(model)  # type: ignore[no-untyped-call]
         for module in model.modules():
             vars(getattr(module, "config", module)).pop("_is_quantized", None)
 

@@ -20,7 +20,9 @@ class Settings:
 
     def __init__(self, file: str, values: object) -> None:
         if not isinstance(values, dict):
-            raise ValueError(f"{file} has {values!r} where the quantization settings need an object")
+            raise ValueError(
+                f"{file} has {values!r} where the quantization settings need an object"
+            )
         self.file = file
         self.values: dict[str, Any] = values
 

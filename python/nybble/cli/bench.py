@@ -46,7 +46,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="default: 1 8 16; 1 on a CPU",
     )
     parser.add_argument("--dtype", choices=options.DTYPES, help="default: bfloat16, or a model's")
-    parser.add_argument("--zero-points", action=argparse.BooleanOptionalAction, help="default: symmetric, or for a model as the scheme has it")
+    parser.add_argument(
+        "--zero-points",
+        action=argparse.BooleanOptionalAction,
+        help="default: symmetric, or for a model as the scheme has it",
+    )
     parser.add_argument("--no-torch", action="store_true", help="leave torch's kernels out")
     parser.add_argument("--tune", action="store_true", help="time every plan, the chosen one first")
     parser.add_argument("--csv", action="store_true", help="print CSV instead of a table")

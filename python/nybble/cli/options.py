@@ -53,4 +53,6 @@ def tokenizer_of(model: str) -> Any:
     try:
         return quiet_transformers().AutoTokenizer.from_pretrained(model, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        raise ValueError(f"the model is {model!r}, whose tokenizer cannot be loaded: {error}") from None
+        raise ValueError(
+            f"the model is {model!r}, whose tokenizer cannot be loaded: {error}"
+        ) from None

@@ -95,12 +95,9 @@ class Arguments {
 void attention_op(const Tensors& inputs, const Tensors& results, const Integers& integers,
                   const Numbers& numbers) {
   Arguments call(inputs, results, integers, numbers);
-  std::optional<Tensor> workspace;
-  if (const int64_t bytes = attention_workspace_bytes(call.v);
-      bytes > 0 && call.v.device == call.q.device) {
-    workspace = allocate({bytes}, DType::kUInt8, call.v.device);
+  const auto workspace = allocate_workspace(attention_workspace_bytes(call.v), call.v.device);
+  if (call.v.device == call.q.device)
     call.options.workspace = to_view("attention: workspace", workspace);
-  }
   attention(call.q, call.k, call.v, call.out, call.options, current_stream(call.q.device));
 }
 

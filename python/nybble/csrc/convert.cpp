@@ -186,6 +186,10 @@ Tensor allocate(const std::vector<int64_t>& shape, DType dtype, Device device) {
   return Tensor(handle);
 }
 
+std::optional<Tensor> allocate_workspace(int64_t bytes, Device device) {
+  return bytes > 0 ? std::optional(allocate({bytes}, DType::kUInt8, device)) : std::nullopt;
+}
+
 Stream current_stream(Device device) {
   void* stream = nullptr;
   if (device.is_cuda()) {

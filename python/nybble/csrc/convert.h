@@ -68,6 +68,9 @@ void check_shape(const char* name, const Tensor& tensor, const std::vector<int64
 /// An uninitialised contiguous tensor on a device.
 Tensor allocate(const std::vector<int64_t>& shape, DType dtype, Device device);
 
+/// Scratch memory, or none if `bytes` is 0.
+std::optional<Tensor> allocate_workspace(int64_t bytes, Device device);
+
 /// torch's current stream.
 Stream current_stream(Device device);
 

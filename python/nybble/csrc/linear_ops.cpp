@@ -63,6 +63,23 @@ struct GivenWeight {
   TensorView like;  // For its dtype, its device and its first size.
 };
 
+// An `rms_norm` of x, with room for its result.
+struct GivenNorm {
+  GivenNorm(const Tensor& x, const std::optional<Tensor>& weight, double epsilon,
+            LinearOptions& options) {
+    if (!weight) return;
+    const TensorView like = shapeless_view("linear: x", x);
+    const auto shape = shape_like("linear: x", x, x.dim() > 0 ? x.sizes().back() : 0);
+    check_shape("linear: norm", *weight, {shape.back()});
+    options.norm = {
+        input.emplace(Input::of("linear: norm", *weight)).vector(), static_cast<float>(epsilon),
+        result_rows("scratch", scratch.emplace(allocate(shape, like.dtype, like.device)))};
+  }
+
+  std::optional<Input> input;
+  std::optional<Tensor> scratch;
+};
+
 Tensor run(const Tensor& x, const GivenWeight& given, const std::optional<Tensor>& bias,
            const std::optional<Tensor>& residual, LinearOptions options, const Tensor* given_out) {
   const LinearWeight& weight = given.operand;
@@ -88,11 +105,8 @@ Tensor run(const Tensor& x, const GivenWeight& given, const std::optional<Tensor
     residual_input = Input::of("linear: residual", *residual);
     options.residual = residual_input->view;
   }
-  std::optional<Tensor> workspace;
-  if (const int64_t bytes = linear_workspace_bytes(input.view, weight); bytes > 0) {
-    workspace = allocate({bytes}, DType::kUInt8, device);
-    options.workspace = to_view("linear: workspace", workspace);
-  }
+  const auto workspace = allocate_workspace(linear_workspace_bytes(input.view, weight), device);
+  options.workspace = to_view("linear: workspace", workspace);
   linear(input.view, weight, out_rows, options, current_stream(device));
   return out;
 }
@@ -105,18 +119,23 @@ Tensor linear_op(const Tensor& x, const Tensor& w, const SpecFields& spec,
 Tensor fused_linear_op(const Tensor& x, const Tensor& w, const SpecFields& spec,
                        const std::optional<Tensor>& bias, const std::optional<Tensor>& residual,
                        const Choices& choices, std::optional<double> clamp,
-                       const std::optional<Tensor>& x_scale, std::optional<double> x_factor) {
+                       const std::optional<Tensor>& x_scale, std::optional<double> x_factor,
+                       const std::optional<Tensor>& norm, double epsilon) {
   const GivenScale given("linear: x_scale", x, x_scale, x_factor);
-  return run(x, {w, spec}, bias, residual, to_options(choices, clamp, given.scale), nullptr);
+  LinearOptions options = to_options(choices, clamp, given.scale);
+  const GivenNorm given_norm(x, norm, epsilon, options);
+  return run(x, {w, spec}, bias, residual, options, nullptr);
 }
 
 void linear_into_op(const Tensor& x, const Tensor& w, const SpecFields& spec,
                     const std::optional<Tensor>& bias, const std::optional<Tensor>& residual,
                     const Choices& choices, std::optional<double> clamp,
                     const std::optional<Tensor>& x_scale, std::optional<double> x_factor,
+                    const std::optional<Tensor>& norm, double epsilon,
                     std::optional<double> out_scale, const Tensor& out) {
   const GivenScale given("linear: x_scale", x, x_scale, x_factor);
   LinearOptions options = to_options(choices, clamp, given.scale);
+  const GivenNorm given_norm(x, norm, epsilon, options);
   if (out_scale) options.out_scale = static_cast<float>(*out_scale);
   run(x, {w, spec}, bias, residual, options, &out);
 }
@@ -162,10 +181,12 @@ STABLE_TORCH_LIBRARY_FRAGMENT(nybble, library) {
   library.def("linear(Tensor x, Tensor w, int[] spec, Tensor? bias) -> Tensor");
   library.def(
       "fused_linear(Tensor x, Tensor w, int[] spec, Tensor? bias, Tensor? residual, int[] "
-      "choices, float? clamp, Tensor? x_scale, float? x_factor) -> Tensor");
+      "choices, float? clamp, Tensor? x_scale, float? x_factor, Tensor? norm, float epsilon) -> "
+      "Tensor");
   library.def(
       "linear_into(Tensor x, Tensor w, int[] spec, Tensor? bias, Tensor? residual, int[] "
-      "choices, float? clamp, Tensor? x_scale, float? x_factor, float? out_scale, Tensor(a!) out) "
+      "choices, float? clamp, Tensor? x_scale, float? x_factor, Tensor? norm, float epsilon, "
+      "float? out_scale, Tensor(a!) out) "
       "-> ()");
   library.def("quantize_rows(Tensor x, bool is_fp8) -> (Tensor, Tensor)");
   library.def("quantize_with_scale(Tensor x, bool is_fp8, Tensor scale) -> Tensor");

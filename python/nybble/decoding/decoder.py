@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from nybble._attention import attention
-from nybble._decoder_ops import append_kv, rms_norm
+from nybble._decoder_ops import append_and_attend, rms_norm
 from nybble._linear import linear
 from nybble._weight import Weight
 from nybble.decoding import family
@@ -60,23 +59,17 @@ class Product(NamedTuple):
         return linear(x, self.weight, self.bias, x_scale=self.x_scale, **options)
 
 
-class Norm(NamedTuple):
-    weight: Tensor
-    epsilon: float
-
-    @staticmethod
-    def of(module: Any) -> "Norm":
-        return Norm(module.weight, module.variance_epsilon)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return rms_norm(x, *self)
+def _norm_of(module: Any) -> dict[str, Any]:
+    """As options of `linear`."""
+    return {"norm": module.weight, "epsilon": module.variance_epsilon}
 
 
 class Layer:
     def __init__(self, layer: Any, is_split: bool) -> None:
+        family.stack_projections(layer)  # Loading a state dict parts them.
         own, mlp = layer.self_attn, layer.mlp
         self.is_split = is_split
-        self.attention_norm = Norm.of(layer.input_layernorm)
+        self.attention_norm = _norm_of(layer.input_layernorm)
         self.qkv = Product.of_all(own, family.QKV)
         self.head_size: int = own.head_dim
         self.heads = [getattr(own, name).out_features // own.head_dim for name in family.QKV]
@@ -87,37 +80,44 @@ class Layer:
         self.scale: float = own.scaling
         self.window = family.window_of(own)
         self.output = Product.of(own.o_proj)
-        self.mlp_norm = Norm.of(layer.post_attention_layernorm)
+        self.mlp_norm = _norm_of(layer.post_attention_layernorm)
         self.gate_up = Product.of_all(mlp, family.GATE_UP)
         self.activation = family.activation_of(mlp)
         self.down = Product.of(mlp.down_proj)
 
     def attend(self, states: Tensor, tokens: Tokens, pool: tuple[Tensor, Tensor]) -> Tensor:
-        x = self.attention_norm(states)
-        parts = [product(x).view(len(x), -1, self.head_size) for product in self.qkv]
-        q, k, v = parts if len(parts) > 1 else parts[0].split_with_sizes(self.heads, 1)
-        append_kv(k, v, *pool, tokens.slots, q=q, rotations=tokens.rotations, **self.head_norms)
-        result: Tensor = attention(
-            q[:, None] if tokens.q_starts is None else q,
+        shape = len(states), -1, self.head_size
+        if len(self.qkv) == 1:
+            qkv = self.qkv[0](states, **self.attention_norm)
+            q, k, v = qkv.view(shape).split_with_sizes(self.heads, 1)
+        else:
+            x = rms_norm(states, *self.attention_norm.values())
+            q, k, v = (product(x).view(shape) for product in self.qkv)
+        return append_and_attend(
+            q,
+            k,
+            v,
             *pool,
-            causal=True,
-            scale=self.scale,
-            window=self.window,
-            kv_lens=tokens.kv_lens,
-            page_table=tokens.page_table,
+            tokens.slots,
+            tokens.kv_lens,
+            tokens.page_table,
             q_starts=tokens.q_starts,
             max_q_len=tokens.max_q_len,
-        )
-        return result.view(len(x), -1)
+            scale=self.scale,
+            window=self.window,
+            is_settled=True,  # The embedding has been looked up since.
+            rotations=tokens.rotations,
+            **self.head_norms,
+        ).flatten(1)
 
     def finish(self, states: Tensor, attended: Tensor) -> None:
         """Updates `states` in place."""
         self._add(states, self.output, attended)
-        x = self.mlp_norm(states)
         if len(self.gate_up) == 1:
-            hidden = self.gate_up[0](x, activation=self.activation, gate="interleaved")
+            options = {"activation": self.activation, "gate": "interleaved"}
+            hidden = self.gate_up[0](states, **options, **self.mlp_norm)
         else:
-            gate, up = self.gate_up
+            (gate, up), x = self.gate_up, rms_norm(states, *self.mlp_norm.values())
             hidden = gate(x, activation=self.activation, residual=up(x), residual_op="multiply")
         self._add(states, self.down, hidden)
 
@@ -132,13 +132,12 @@ class Decoder:
     """A view of a model's weights as they are now. `family.check_fusable` must have passed."""
 
     def __init__(self, model: Any) -> None:
-        family.stack_projections(model)  # Loading a state dict parts them.
         body = model.model
         self.embedding: Tensor = body.embed_tokens.weight
-        count = model.config.num_hidden_layers
         self.is_split = is_split(model)
-        self.layers = [Layer(layer, self.is_split) for layer in list(body.layers)[:count]]
-        self.norm = Norm.of(body.norm)
+        self._modules = list(body.layers)[: model.config.num_hidden_layers]
+        self._layers: list[Layer] = []
+        self.norm = _norm_of(body.norm)
         self.head = Product.of(model.lm_head)
         self._rotary = body.rotary_emb
 
@@ -146,10 +145,16 @@ class Decoder:
     def device(self) -> torch.device:
         return self.embedding.device
 
+    def _layer(self, index: int) -> Layer:
+        """Made on first use, while the GPU works on the one before."""
+        if index == len(self._layers):
+            self._layers.append(Layer(self._modules[index], self.is_split))
+        return self._layers[index]
+
     def cache_form(self, dtype: torch.dtype | None) -> CacheForm:
-        first = self.layers[0]
+        first = self._layer(0)
         dtype = dtype or self.embedding.dtype
-        return CacheForm(len(self.layers), first.heads[1], first.head_size, dtype, self.device)
+        return CacheForm(len(self._modules), first.heads[1], first.head_size, dtype, self.device)
 
     def rotations(self, length: int) -> Tensor:
         """For `append_kv`, at each position below `length`."""
@@ -161,16 +166,17 @@ class Decoder:
     def __call__(self, tokens: Tokens, cache: KvCache, wanted: Tensor | None = None) -> Tensor:
         """Appends the tokens to the cache. Returns the logits of those `wanted`, by default all."""
         states = self.embedding.index_select(0, tokens.ids)
-        for layer, pool in zip(self.layers, cache.pools, strict=True):
+        for index, pool in enumerate(cache.pools):
+            layer = self._layer(index)
             attended = layer.attend(states, tokens, pool)
-            if wanted is not None and layer is self.layers[-1]:
+            if wanted is not None and pool is cache.pools[-1]:
                 states, attended = states[wanted], attended[wanted]
             layer.finish(states, attended)
-        return self.head(self.norm(states))
+        return self.head(states, **self.norm)
 
     def fingerprint(self) -> tuple[object, ...]:
-        """Decoders with the same one make the same launches."""
-        parts = [self.embedding, self.norm, self.head, *map(vars, self.layers)]
+        """Decoders that have made a pass make the same launches if they have the same one."""
+        parts = [self.embedding, self.norm, self.head, *map(vars, self._layers)]
         return tuple(_addresses_and_settings(parts))
 
 

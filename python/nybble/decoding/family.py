@@ -1,5 +1,6 @@
 """Which Transformers models the fused decoder stands in for, and where their parts are."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -37,10 +38,9 @@ def is_in_family(model: nn.Module) -> bool:
     return type(model).__name__ in (f"{family}ForCausalLM" for family in FAMILIES)
 
 
-def stack_projections(model: Any) -> None:
-    for layer in model.model.layers:
-        stack_layers(layer.self_attn, QKV)
-        stack_layers(layer.mlp, GATE_UP, interleaves=True)
+def stack_projections(layer: Any) -> None:
+    stack_layers(layer.self_attn, QKV)
+    stack_layers(layer.mlp, GATE_UP, interleaves=True)
 
 
 def activation_of(mlp: Any) -> str:
@@ -59,8 +59,12 @@ def check_fusable(model: Any, length: int) -> None:
     embedding = model.model.embed_tokens.weight
     if embedding.dtype not in DTYPES:
         raise NotFusedError(f"the model is in {embedding.dtype}, not in float16 or bfloat16")
-    for name, module in model.named_modules():
-        _check_module(name or "the model", module, embedding.dtype, embedding.device)
+    form, modules = (embedding.dtype, embedding.device), [model]
+    for module in modules:  # This is three times as quick as `named_modules`.
+        modules += module._modules.values()
+        if fault := _fault_of(module, form):
+            name = next(name for name, other in model.named_modules() if other is module)
+            raise NotFusedError(f"{name or 'the model'} {fault}")
 
     attention, config = model.model.layers[0].self_attn, model.config
     if attention.head_dim % 8 or attention.head_dim > _MAX_HEAD_SIZE:
@@ -74,19 +78,26 @@ def check_fusable(model: Any, length: int) -> None:
         raise NotFusedError(f"its RoPE, {rope!r}, changes with the length")
 
 
-def _check_module(name: str, module: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
-    kind = type(module)
-    if kind.__name__ not in _MODULES or not kind.__module__.startswith(_PACKAGES):
-        raise NotFusedError(f"{name} is a {kind.__name__}")
+@cache
+def _is_known(kind: type) -> bool:
+    return kind.__name__ in _MODULES and kind.__module__.startswith(_PACKAGES)
+
+
+def _fault_of(module: nn.Module, form: tuple[torch.dtype, torch.device]) -> str | None:
+    kind: type = type(module)
+    if not _is_known(kind):
+        return f"is a {kind.__name__}"
     extras = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
     # Transformers itself may give a module a kernel from the hub, which computes the same.
     if "forward" in vars(module) and not hasattr(kind, "kernel_layer_name"):
         extras.append(module.forward)
-    if any(not str(getattr(extra, "__module__", "")).startswith(_PACKAGES) for extra in extras):
-        raise NotFusedError(f"{name} has a hook, or a forward of its own")
-    forms = [(p.dtype, p.device) for p in module._parameters.values() if p is not None]
+    for extra in extras:
+        if not str(getattr(extra, "__module__", "")).startswith(_PACKAGES):
+            return "has a hook, or a forward of its own"
+    suits = True
+    for parameter in module._parameters.values():
+        suits &= parameter is None or (parameter.dtype, parameter.device) == form
     if isinstance(module, QuantizedLinear):
         weight = module.stored
-        forms.append((dtype if weight._spec.inputs else weight.dtype, weight.device))
-    if any(form != (dtype, device) for form in forms):
-        raise NotFusedError(f"{name} is not in {dtype} on {device}, as the embedding is")
+        suits &= (form[0] if weight._spec.inputs else weight.dtype, weight.device) == form
+    return None if suits else f"is not in {form[0]} on {form[1]}, as the embedding is"

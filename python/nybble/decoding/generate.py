@@ -44,7 +44,9 @@ class Generate:
     ) -> Any:
         check_choice("fused", fused, (None, True, False))
         model = self._model
-        self._check_prompt(args[0] if args else kwargs.get("inputs", kwargs.get("input_ids")), kwargs)
+        self._check_prompt(
+            args[0] if args else kwargs.get("inputs", kwargs.get("input_ids")), kwargs
+        )
         if is_split(model):
             share_random_state(model.device)
         try:
@@ -80,5 +82,9 @@ class Generate:
             raise NotFusedError("more than the inputs and the config are given by position")
         for name, value in kwargs.items():
             is_given = value is not None and not (isinstance(value, list) and not value)
-            if is_given and name not in _FUSED_ARGUMENTS and not hasattr(model.generation_config, name):
+            if (
+                is_given
+                and name not in _FUSED_ARGUMENTS
+                and not hasattr(model.generation_config, name)
+            ):
                 raise NotFusedError(f"{name} is given")

@@ -53,7 +53,9 @@ class Sampler:
             self._marks = self._first_marks(logits, penalizes)
         elif self._steps == self._banned_steps and self._marks is not None:
             self._marks = self._marks & REPEATED if penalizes else None
-        noise = torch.empty_like(logits, dtype=torch.float32).exponential_() if self._draws else None
+        noise = (
+            torch.empty_like(logits, dtype=torch.float32).exponential_() if self._draws else None
+        )
         sample(logits, noise, marks=self._marks, out=out, **self._options)
         if penalizes and self._marks is not None:
             self._marks.scatter_(1, out[:, None].long(), REPEATED)

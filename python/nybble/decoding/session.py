@@ -23,14 +23,14 @@ _KEPT_SHARE = 2  # A cache outlives its call if it is at most so many times the 
 class _Buffers:
     """What a CUDA graph of the step refers to, apart from the weights."""
 
-    def __init__(self, key: object, form: CacheForm, batch: int) -> None:
-        self.key = key
+    def __init__(self, form: CacheForm, batch: int) -> None:
         self.cache = KvCache(form, batch)
         self.ids = torch.zeros(batch, dtype=torch.int32, device=form.device)
         # For each sequence: its last position, its length, and that position's index in the slots.
         self.counters = self.ids.new_zeros(3, batch)
         self.rotations = torch.empty(0)
         self.graph: tuple[torch.cuda.CUDAGraph, Tensor] | None = None  # With its logits.
+        self.fingerprint: object = None  # Of the decoder that it was captured from.
 
 
 # The last call's, under the embedding's storage. They go when the model does, or moves.
@@ -61,7 +61,9 @@ class Session:
         ids, vocabulary = torch.cat(list(prompts)), len(self._decoder.embedding)
         for token in ids.aminmax():
             if not 0 <= token < vocabulary:
-                raise ValueError(f"a prompt has the token {token}, but must have 0 to {vocabulary - 1}")
+                raise ValueError(
+                    f"a prompt has the token {token}, but must have 0 to {vocabulary - 1}"
+                )
         self._lengths = [len(prompt) for prompt in prompts]
         self._cache.clear()
         self._reserve(_SPARE_TOKENS)
@@ -70,6 +72,10 @@ class Session:
             self._run_prompts(ids[first : first + _PASS_TOKENS], starts - first, every_position)
             for first in range(0, len(ids), _PASS_TOKENS)
         ]
+        if self._may_capture and self._steps_left > 0:
+            buffers, fingerprint = self._buffers, self._decoder.fingerprint()
+            if buffers.fingerprint != fingerprint:
+                buffers.graph, buffers.fingerprint = None, fingerprint
         return torch.cat(passes) if len(passes) > 1 else passes[0]
 
     def step(self) -> Tensor:
@@ -95,7 +101,9 @@ class Session:
         has_moved = self._cache.reserve([length + self._spare for length in self._lengths])
         room = self._cache.slots.shape[1]
         if has_moved:
-            buffers.rotations = self.ids.new_empty(room, self._cache.form.head_size, dtype=torch.float32)
+            buffers.rotations = self.ids.new_empty(
+                room, self._cache.form.head_size, dtype=torch.float32
+            )
         else:
             buffers.graph = graph
         longest = max(self._lengths) + self._spare
@@ -132,16 +140,16 @@ class Session:
 def open_session(
     model: Any, batch: int, most_steps: int, kv_dtype: torch.dtype | None = None
 ) -> Iterator[Session]:
-    """For a model that has passed `check_fusable`. It takes over the last call's graph if it can."""
+    """For a model that has passed `check_fusable`. It may take over the last call's graph."""
     check_choice("kv_dtype", kv_dtype, (model.dtype, torch.float8_e4m3fn, None))
     device = model.device
     with torch.inference_mode(), torch.cuda.device(device if device.type == "cuda" else -1):
         decoder = Decoder(model)
         form = decoder.cache_form(kv_dtype)
-        key, owner = (decoder.fingerprint(), form, batch), decoder.embedding.untyped_storage()
+        owner = decoder.embedding.untyped_storage()
         buffers = _kept.pop(owner, None)
-        if buffers is None or buffers.key != key:
-            buffers = _Buffers(key, form, batch)
+        if buffers is None or (buffers.cache.form, len(buffers.ids)) != (form, batch):
+            buffers = _Buffers(form, batch)
         try:
             yield Session(decoder, buffers, most_steps)
         finally:
