@@ -77,6 +77,9 @@ struct AttentionOptions {
       stats{};  ///< With a last dimension of 2: the top score M, and `Z / exp(M)`.
   std::optional<Nvfp4Output> nvfp4{};
 
+  /// Keeps to plans in which a sequence's bits do not depend on the others, or on its pages.
+  bool batch_invariant = false;
+
   /// Scratch memory: a uint8 vector, aligned to 16, that may hold anything. With less than
   /// `attention_workspace_bytes`, no sequence is split over SMs: the call is slower and still
   /// right.

@@ -32,6 +32,10 @@ using LinearWeight = std::variant<Weight, TensorView>;
 struct LinearTuning {
   int plan = -1;    ///< An index into `linear_plans`. By default, the plan of least estimated cost.
   int max_sms = 0;  ///< The most SMs to occupy. By default, all.
+
+  /// Keeps to plans in which a row's bits do not depend on the other rows, or on how many there
+  /// are.
+  bool batch_invariant = false;
 };
 
 /// Makes `linear` apply `rms_norm` to x first. For a few tokens, Hopper does so in the same launch.

@@ -62,6 +62,7 @@ def attention(
     block_scales_row: int = 0,
     return_lse: bool = False,
     return_stats: bool = False,
+    batch_invariant: bool = False,
     _only_check: bool = False,
 ) -> Any:
     """`softmax(scale * q @ k.T) @ v` for each sequence and head. docs/attention.md has the details.
@@ -88,6 +89,7 @@ def attention(
         sinks: float32 `[heads]`, the score of one more key that has no value.
         global_scale: for NVFP4.
         block_scales: for NVFP4, where its scales go, from row `block_scales_row` on.
+        batch_invariant: makes a sequence's bits independent of the others, at a cost in speed.
 
     Returns:
         The result. If there are more, a tuple of it and, in this order, NVFP4's scales, the base-2
@@ -144,6 +146,7 @@ def attention(
         0 if max_q_len is None else check_integer("max_q_len", max_q_len, 0),
         check_integer("block_scales_row", block_scales_row, 0),
         int(scale is not None),
+        int(bool(batch_invariant)),
     )
     if _only_check:
         return ops.why_attention_is_unsupported(inputs, results, integers, numbers)

@@ -19,7 +19,7 @@ _OUT_DTYPES = (*FLOAT_DTYPES, torch.int8, torch.int32)
 _linear = ops.linear.default
 _fused_linear = ops.fused_linear.default
 _linear_into = ops.linear_into.default
-_PLAIN = (None, None, "add", False, None, None)
+_PLAIN = (None, None, "add", False, None, None, False)
 
 
 def linear(
@@ -41,6 +41,7 @@ def linear(
     out_scale: float | None = None,
     norm: torch.Tensor | None = None,
     epsilon: float = 1e-6,
+    batch_invariant: bool = False,
 ) -> torch.Tensor:
     """`activation(x @ w.T + bias) + residual` for `x` of shape `[..., k]`, rounded once.
 
@@ -64,9 +65,10 @@ def linear(
         out_dtype: with 8-bit activations, any float dtype, int8, or int32 for the exact sums.
         out_scale: what a 1 in an int8 result is worth.
         norm: `[k]`. Puts `rms_norm(x, norm, epsilon)` in place of `x`.
+        batch_invariant: makes a row's bits independent of the other rows, at a cost in speed.
     """
     data, spec = _operand(w)
-    choices = (activation, gate, residual_op, final_relu, plan, max_sms)
+    choices = (activation, gate, residual_op, final_relu, plan, max_sms, batch_invariant)
     if out_dtype is not None or out_scale is not None:
         out = _result(x, w, gate, out, out_dtype)
         out_scale = None if out_scale is None else check_number("out_scale", out_scale)
@@ -134,6 +136,7 @@ def _encode(
     final_relu: bool,
     plan: int | None,
     max_sms: int | None,
+    batch_invariant: bool,
 ) -> tuple[int, ...]:
     check_choice("activation", activation, ACTIVATIONS)
     check_choice("gate", gate, _GATES)
@@ -145,4 +148,5 @@ def _encode(
         int(final_relu),
         -1 if plan is None else plan,
         max_sms or 0,
+        int(batch_invariant),
     )

@@ -13,6 +13,7 @@ class Launcher {
 
   void run(const layers::AppendHeads* append) const {
     const bool may_split = std::ssize(workspace_) >= workspace_bytes(problem_.dv, gpu_);
+    if (problem_.is_invariant) return run_invariant(append);
     const auto tokens = TokenPlan::of(problem_, gpu_, may_split, append != nullptr);
     if (tokens && launch_tokens(*tokens, append)) return;
     if (append != nullptr) append->run(stream_);
@@ -23,11 +24,24 @@ class Launcher {
     // Only kernels can tell which sequences of a mixed batch are short.
     const bool is_mixed = problem_.sequences.q_starts && problem_.sequences.count > 1;
     if (is_mixed) share_out(make_decode_plan(problem_, gpu_, kMaxUnitRows, may_split));
-    const auto plan = PrefillPlan::of(problem_, gpu_, is_mixed ? kMaxUnitRows + 1 : 0);
-    launch(plan, plan.sizes.tile_keys(), {});
+    prefill(is_mixed ? kMaxUnitRows + 1 : 0);
   }
 
  private:
+  // Each sequence gets the kernel that its own rows call for, and none is split.
+  void run_invariant(const layers::AppendHeads* append) const {
+    if (append != nullptr) append->run(stream_);
+    const bool has_prefill = is_hopper_ && problem_.d <= kMaxHeadSize;
+    share_out(make_decode_plan(problem_, gpu_, has_prefill ? kMaxUnitRows : kMaxLength, false));
+    if (has_prefill && problem_.sequences.q_room * problem_.group.value() > kMaxUnitRows)
+      prefill(kMaxUnitRows + 1);
+  }
+
+  void prefill(int fewest_rows) const {
+    const auto plan = PrefillPlan::of(problem_, gpu_, fewest_rows);
+    launch(plan, plan.sizes.tile_keys(), {});
+  }
+
   // Returns whether tensor copies can read the caches, which that kernel needs.
   bool launch_tokens(const TokenPlan& plan, const layers::AppendHeads* append) const {
     const int keys = DecodeSizes::of(problem_.d, 2).step_keys();

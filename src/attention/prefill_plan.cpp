@@ -31,6 +31,7 @@ PrefillSizes sizes_for(const Problem& problem, const GpuInfo& gpu) {
   }
   const int d = problem.d <= 64 ? 64 : 128;
   const PrefillSizes two{d, d, 2};
+  if (problem.is_invariant) return two;
   const PrefillSizes three{d, d, 3};
   const double time_a_row = d == 64 ? 0.88 : 0.95;
   return time_a_row * rows_of_a_block(problem, gpu, three) < rows_of_a_block(problem, gpu, two)

@@ -107,6 +107,7 @@ class Builder {
     sequences_.q_starts = integers("q_starts", starts, {count + 1});
     sequences_.kv_starts = integers("kv_starts", batch_.kv_starts, {count + 1});
     sequences_.kv_lens = integers("kv_lens", batch_.kv_lens, {count});
+    problem_.is_invariant = options_.batch_invariant;
     problem_.is_settled = batch_.is_settled;
     const bool is_known = starts && batch_.max_q_len > 0;
     problem_.max_q_len = static_cast<int>(

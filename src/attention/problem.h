@@ -42,8 +42,9 @@ struct Problem {
   int dv = 0;
   bool v_is_k = false;      ///< Whether each value is the start of its key.
   bool is_settled = false;  ///< As in AttentionBatch.
-  int64_t tokens = 0;       ///< Queries in all.
-  int max_q_len = 0;        ///< A bound, or the caller's word.
+  bool is_invariant = false;
+  int64_t tokens = 0;  ///< Queries in all.
+  int max_q_len = 0;   ///< A bound, or the caller's word.
 
   /// The rows of a sequence, or a guess at them.
   int typical_rows() const {

@@ -98,6 +98,7 @@ class TokenWarp {
   static constexpr int kStepKeys = Shape::kStepKeys;
   static constexpr int kThreads = 32 * kDecodeWarps;
   static constexpr int kPrefetchedTiles = 2 * kSlots;
+  static constexpr int kAtOnce = 5;  // Parts that are merged.
 
  public:
   __device__ TokenWarp(const Block& block, int warp) : block_(block), warp_(warp) {}
@@ -174,7 +175,9 @@ class TokenWarp {
     sequence_ = problem_.sequences.sequence_of(block_.sequence, lengths);
     keys_ = problem_.keys_of(sequence_, {0, block_.rows});
     const KeyRun all = KeyRun::of(sequence_, 0, keys_, std::countr_zero(1U * Shape::kTileKeys));
-    const int each = (all.tiles - 1) / block_.plan.parts + 1;
+    // More tiles, if they fit the slots, cost less than a second round of merging.
+    const int each =
+        max((all.tiles - 1) / block_.plan.parts + 1, min(ceil_div(all.tiles, 1 + kAtOnce), kSlots));
     parts_ = ceil_div(all.tiles, each);
     tiles_ = max(min(each, all.tiles - block_.part * each), 0);
     first_key_ = all.first_key + block_.part * each * Shape::kTileKeys + warp_ * kStepKeys;
@@ -295,7 +298,6 @@ class TokenWarp {
   }
 
   __device__ __forceinline__ Partial merged(int place, Partial all) const {
-    constexpr int kAtOnce = 5;
     const Signals& signals = block_.params.signals;
 #pragma unroll 1
     for (int first = 1; first < parts_; first += kAtOnce) {

@@ -26,9 +26,11 @@ void check_max_sms(int max_sms) {
   kCheck.that(max_sms >= 0, "max_sms is ", max_sms, ", but must be at least 0");
 }
 
-[[maybe_unused]] GpuInfo gpu_for(const WeightOperand& weight, int max_sms) {
+[[maybe_unused]] GpuInfo gpu_for(const WeightOperand& weight, int max_sms,
+                                 bool is_invariant = false) {
   GpuInfo gpu = capped(gpu_info(weight.device), max_sms);
-  gpu.has_blas = weight.suits_blas && has_blas();
+  gpu.has_blas = weight.suits_blas && !is_invariant && has_blas();
+  gpu.is_invariant = is_invariant;
   return gpu;
 }
 
@@ -95,7 +97,7 @@ class GpuCall {
   GpuCall(const Problem& problem, const LinearTuning& tuning, std::span<char> workspace,
           Stream stream)
       : problem_(problem),
-        gpu_(gpu_for(problem.weight, tuning.max_sms)),
+        gpu_(gpu_for(problem.weight, tuning.max_sms, tuning.batch_invariant)),
         stream_(stream),
         workspace_(workspace) {
     if (tuning.plan != -1) force(tuning);
@@ -160,6 +162,8 @@ void run_cpu_call(const Problem& problem, std::span<char> workspace) {
 void run(const Problem& problem, const LinearTuning& tuning, std::span<char> workspace,
          [[maybe_unused]] Stream stream) {
   check_max_sms(tuning.max_sms);
+  kCheck.that(tuning.plan == -1 || !tuning.batch_invariant,
+              "plan and batch_invariant exclude each other");
   if (problem.m == 0) return;
   workspace = workspace.first(std::min(std::ssize(workspace), workspace_limit(problem)));
   if constexpr (kBuiltWithCuda) {
@@ -174,7 +178,8 @@ bool run_with_norm([[maybe_unused]] const Problem& problem, [[maybe_unused]] con
   if constexpr (kBuiltWithCuda) {
     const WeightOperand& weight = problem.weight;
     if (!weight.device.is_cuda() || !problem.x.is_direct ||
-        !layers::has_vector_rows({norm.weight}) || tuning.plan != -1 || tuning.max_sms != 0)
+        !layers::has_vector_rows({norm.weight}) || tuning.plan != -1 || tuning.max_sms != 0 ||
+        tuning.batch_invariant)
       return false;
     if (const auto plan = best_norming_plan(weight, problem.m, gpu_info(weight.device))) {
       Problem normed = problem;

@@ -17,7 +17,8 @@ template <class Visit>
 void for_each_decode_choice(const Layout& layout, int64_t m, const GpuInfo& gpu,
                             const Visit& visit) {
   for (const int split_k : {1, 2, 8}) {
-    if (m > kTeamedTokens || (split_k > 2 && layout.tiles > gpu.sms)) break;  // Pairs fill the GPU.
+    if (m > kTeamedTokens || gpu.is_invariant || (split_k > 2 && layout.tiles > gpu.sms))
+      break;  // Pairs fill the GPU.
     for (const int team_warps : {1, 2, 4, 8}) visit(DecodeChoice{split_k, team_warps});
   }
 }
@@ -40,11 +41,12 @@ void for_each_hopper_plan(const WeightForm& weight, int64_t m, const GpuInfo& gp
     if ((layout.takes_bytes() ? 8 : 4) * tokens <
         std::min<int64_t>(m, layout.takes_bytes() ? 1024 : 512))
       continue;  // Weights would be decoded too often.
-    for (int split_k = 2; split_k <= kMaxCluster; ++split_k) {
+    for (int split_k = 2; split_k <= kMaxCluster && !gpu.is_invariant; ++split_k) {
       if (!visit(make_batch_plan({patch, split_k}, weight, m, gpu))) break;
     }
     for (const Sharing sharing : {Sharing::kNone, Sharing::kX, Sharing::kWeights}) {
-      for (int helpers = 0; helpers <= (m > kTeamedTokens ? kMaxHelpers : 0); ++helpers) {
+      for (int helpers = 0; helpers <= (m > kTeamedTokens && !gpu.is_invariant ? kMaxHelpers : 0);
+           ++helpers) {
         if (!visit(make_batch_plan({patch, 1, helpers, sharing}, weight, m, gpu))) break;
       }
     }
@@ -61,6 +63,8 @@ void for_each_plan(const WeightForm& weight, int64_t m, const GpuInfo& gpu, cons
     for_each_hopper_plan(weight, m, gpu, visit);
   } else if (weight.layout.is_dense()) {
     take(make_strip_plan(weight, m, gpu));
+  } else if (gpu.is_invariant) {
+    visit(make_portable_plan(kTeamedWarps, weight.layout, m, gpu));  // One team takes all of k.
   } else {
     for (const int team_warps : {1, 2, 4, 8})
       visit(make_portable_plan(team_warps, weight.layout, m, gpu));

@@ -28,8 +28,9 @@ struct GpuInfo {
   Backend backend = Backend::kNone;
   int sms = 0;
   int shared_bytes_per_sm = 0;
-  bool is_capped = false;  ///< Whether the GPU has more SMs, which extra blocks would run on.
-  bool has_blas = false;   ///< Whether plans may use cuBLASLt.
+  bool is_capped = false;     ///< Whether the GPU has more SMs, which extra blocks would run on.
+  bool has_blas = false;      ///< Whether plans may use cuBLASLt.
+  bool is_invariant = false;  ///< Whether all plans must add up a row's terms in one order.
 
   /// How many clusters of each size run at once, at one block an SM. The SMs come in unequal sets,
   /// which a cluster cannot span.

@@ -23,6 +23,7 @@ class Arguments {
     mask.window = integers.at(2);
     mask.chunk = integers.at(3);
     batch.max_q_len = integers.at(4);
+    options.batch_invariant = integers.at(7) != 0;
 
     Reader input{inputs, present_};
     q = operand("attention: q", input);

@@ -8,7 +8,8 @@
 namespace nybble::ops {
 namespace {
 
-// The options that are small integers: activation, gate, residual_op, final_relu, plan, max_sms.
+// The options that are small integers: activation, gate, residual_op, final_relu, plan, max_sms,
+// batch_invariant.
 using Choices = std::vector<int64_t>;
 
 LinearOptions to_options(const Choices& choices, std::optional<double> clamp,
@@ -22,7 +23,7 @@ LinearOptions to_options(const Choices& choices, std::optional<double> clamp,
   options.gate = static_cast<Gate>(at(1));
   options.residual_op = static_cast<ResidualOp>(at(2));
   options.final_relu = at(3) != 0;
-  options.tuning = {.plan = at(4), .max_sms = at(5)};
+  options.tuning = {.plan = at(4), .max_sms = at(5), .batch_invariant = at(6) != 0};
   return options;
 }
 
