@@ -6,14 +6,14 @@ export PATH := $(BIN):$(PATH)
 SOURCES := CMakeLists.txt $(shell find include src python -type f -not -name '*.pyc')
 CXX_FILES = $(shell git ls-files '*.h' '*.cpp' '*.cuh' '*.cu')
 
-.PHONY: all demo test test-programs test-install lint format clean
+.PHONY: all demo test test-programs test-install test-sanitized lint format clean
 
 all: build/installed
 
 demo: all
 	$(BIN)/nybble generate $(DEMO_MODEL) --quantize w4a16 --prompt "Why is the sky blue?"
 
-test: test-programs test-install .venv/group-test
+test: test-programs test-install test-sanitized .venv/group-test
 	build/tests/cpp/nybble_tests --gtest_brief=1
 	NYBBLE_BACKEND=portable build/tests/cpp/nybble_tests --gtest_brief=1 --gtest_filter='*/gpu:Gpu.*'
 	NYBBLE_BACKEND=portable $(BIN)/pytest --quiet -m gpu
@@ -52,6 +52,14 @@ build/installed: .venv/group-build $(SOURCES)
 test-programs: build/installed
 	$(BIN)/cmake -S . -B build -DNYBBLE_BUILD_TESTS=ON -DNYBBLE_BUILD_BENCHMARKS=ON --log-level=WARNING
 	$(BIN)/cmake --build build --target all nybble_tests
+
+# Runs the C++ tests on the CPU under ASan and UBSan.
+test-sanitized: .venv/group-build
+	$(BIN)/cmake -S . -B build/sanitized -G Ninja -DNYBBLE_CUDA=OFF -DNYBBLE_BUILD_TESTS=ON \
+	  -DCMAKE_BUILD_TYPE=None --log-level=WARNING \
+	  -DCMAKE_CXX_FLAGS='-O1 -fsanitize=address,undefined -fno-sanitize-recover=all'
+	$(BIN)/cmake --build build/sanitized --target nybble_tests
+	build/sanitized/tests/cpp/nybble_tests --gtest_brief=1
 
 # Builds the core without nvcc, installs it, and runs the example against that.
 test-install: .venv/group-build

@@ -29,6 +29,7 @@ class Case:
     page: int | None = 64
     causal: bool = True
     window: int | None = None
+    invariant: bool = False
 
     def cache_bytes(self) -> int:
         keys = sum(min(n, self.window or n) for n in self.kv_lens)
@@ -68,6 +69,7 @@ class Case:
         call: partial[object] = partial(
             nybble.attention, causal=self.causal, window=self.window, out_dtype=out_dtype
         )
+        call = partial(call, batch_invariant=self.invariant)
         return [partial(call, *operands, **tables) for operands in self.operands()]
 
     def cudnn_us(self) -> float | None:
@@ -138,8 +140,15 @@ def prefill_cases() -> dict[str, Case]:
     }
 
 
+def invariant_cases() -> dict[str, Case]:
+    cases = {f"{b} x {n}": decode(b, n) for b, n in [(1, 1024), (1, 32768), (32, 4096)]}
+    cases["prefill 1 x 8192"] = prefill(1, 8192)
+    return {name: replace(case, invariant=True) for name, case in cases.items()}
+
+
 def main() -> None:
     suites = {"decode": decode_cases, "mla": mla_cases, "prefill": prefill_cases}
+    suites["invariant"] = invariant_cases
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", nargs="+", choices=suites)
     print("suite,case,nybble_us,floor_us,cudnn_us")

@@ -27,6 +27,8 @@ def variants(n: int, k: int, m: int) -> dict[str, tuple[nybble.Weight, dict[str,
         "bias_gelu": (w, {"bias": row, "activation": "gelu"}),
         "residual": (w, {"residual": matrix}),
         "silu_gate": (w, {"activation": "silu", "gate": "interleaved"}),
+        "norm": (w, {"norm": dense[0]}),
+        "invariant": (w, {"batch_invariant": True}),
         "act_order": (nybble.Weight.from_codes(*w.unpack()._replace(g_idx=g_idx)), {}),
     }
 

@@ -6,6 +6,7 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor
 from torch.library import register_fake
+from torch.nn import Parameter
 
 from nybble._schemes import FLOAT_DTYPES, Spec
 
@@ -13,7 +14,17 @@ Fake = TypeVar("Fake", bound=Callable[..., object])
 
 
 def _fake_of(name: str) -> Callable[[Fake], Fake]:
-    return cast(Callable[[Fake], Fake], register_fake(f"nybble::{name}"))
+    def register(fake: Fake) -> Fake:
+        def checked(*arguments: object) -> object:
+            # torch also comes here with a tensor that really is on the meta device.
+            if any(type(a) in (Tensor, Parameter) and cast(Tensor, a).is_meta for a in arguments):
+                raise RuntimeError(f"{name}: a tensor is on meta, and has no values")
+            return fake(*arguments)
+
+        register_fake(f"nybble::{name}", checked)
+        return fake
+
+    return register
 
 
 # These only write to their arguments.

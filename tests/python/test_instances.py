@@ -74,7 +74,7 @@ def run_everything(gpu):
     sizes = [(64, 64), (128, 128), (192, 128), (256, 256), (576, 512)]
     types = [(torch.float16,) * 2, (torch.bfloat16,) * 2, (torch.bfloat16, E4M3), (E4M3, E4M3)]
     for (d, dv), both, q_len, shares_v in product(sizes, types, [1, 2, 50], [False, True]):
-        attend(Batch(gpu, [q_len], [600], 4, 1, d, dv, *both, shares_v=shares_v))
+        attend(Batch(gpu, [q_len], [600], 4, 1, d, dv, *both, page=32, shares_v=shares_v))
     for d, both in product([64, 128], types):
         attend(Batch(gpu, [48] * 24, [200] * 24, 32, 8, d, d, *both))
 

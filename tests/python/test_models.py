@@ -106,6 +106,14 @@ def test_a_state_dict_loads_back_unchanged(make_model):
     assert torch.equal(logits(model), before)
 
 
+def test_a_layer_opens_as_version_0_1_pickled_it():
+    layer, x = nybble.QuantizedLinear(nybble.quantize(torch.randn(8, 32))), torch.randn(2, 32)
+    state = {k: v for k, v in vars(layer).items() if k not in ("_source", "_place", "x_scale")}
+    opened = nybble.QuantizedLinear.__new__(nybble.QuantizedLinear)
+    opened.__setstate__(state | {"weight": layer.weight})
+    assert torch.equal(opened(x), layer(x))
+
+
 def test_loading_other_weights_quantizes_them(make_model):
     model, other = nybble.convert(make_model().bfloat16()), make_model().bfloat16()
     model.load_state_dict(other.state_dict())

@@ -1,6 +1,6 @@
 """One pass through a model of the Llama family, made of nybble's operators."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -174,19 +174,18 @@ class Decoder:
             layer.finish(states, attended)
         return self.head(states, **self.norm)
 
-    def fingerprint(self) -> tuple[object, ...]:
+    def fingerprint(self) -> list[object]:
         """Decoders that have made a pass make the same launches if they have the same one."""
-        parts = [self.embedding, self.norm, self.head, *map(vars, self._layers)]
-        return tuple(_addresses_and_settings(parts))
-
-
-def _addresses_and_settings(parts: Any) -> Iterator[object]:
-    for part in parts:
-        if isinstance(part, Tensor):
-            yield part.data_ptr(), part.shape, part.stride(), part.dtype
-        elif isinstance(part, Weight):
-            yield part._packed.data_ptr(), part._fields
-        elif isinstance(part, list | tuple | dict):
-            yield from _addresses_and_settings(part.values() if isinstance(part, dict) else part)
-        else:
-            yield part
+        found: list[object] = []
+        parts: list[Any] = [self.embedding, self.norm, self.head, *map(vars, self._layers)]
+        for part in parts:
+            if isinstance(part, (dict, list, tuple)):
+                parts += part.values() if isinstance(part, dict) else part
+                found.append(len(part))
+            elif isinstance(part, Weight):
+                found += part._packed.data_ptr(), part._fields
+            elif part is None or isinstance(part, (int, float, str)):
+                found.append(part)
+            else:
+                found += part.data_ptr(), part.shape, part.stride(), part.dtype
+        return found

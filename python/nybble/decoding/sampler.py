@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nybble._decoder_ops import BANNED, REPEATED, sample
 from nybble.decoding.family import NotFusedError
+from nybble.graphs import GENERATOR_LOCK
 
 # For each processor, an option of `sample` and the attribute that has its value.
 _OPTIONS = {
@@ -53,9 +54,10 @@ class Sampler:
             self._marks = self._first_marks(logits, penalizes)
         elif self._steps == self._banned_steps and self._marks is not None:
             self._marks = self._marks & REPEATED if penalizes else None
-        noise = (
-            torch.empty_like(logits, dtype=torch.float32).exponential_() if self._draws else None
-        )
+        noise = None
+        if self._draws:
+            with GENERATOR_LOCK:
+                noise = torch.empty_like(logits, dtype=torch.float32).exponential_()
         sample(logits, noise, marks=self._marks, out=out, **self._options)
         if penalizes and self._marks is not None:
             self._marks.scatter_(1, out[:, None].long(), REPEATED)
