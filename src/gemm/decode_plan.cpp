@@ -127,7 +127,7 @@ std::optional<DecodePlan> make_decode_plan(DecodeChoice choice, const Layout& la
   DecodePlan plan;
   plan.choice = choice;
   plan.tokens = static_cast<int>(m);
-  plan.log2_tokens = std::bit_width(static_cast<unsigned>(m - 1));
+  plan.log2_tokens = std::countr_zero(std::bit_ceil(static_cast<unsigned>(m)));
   if (choice.norms &&
       (m > kMmaTokens || layout.chunks > (kMaxNormedValues / kChunkCols >> plan.log2_tokens)))
     return std::nullopt;
