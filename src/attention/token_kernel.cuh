@@ -33,7 +33,12 @@ struct TokenBlock {
   static constexpr int kBarriers = kNewSlot + 16;
   static constexpr int kTotals = kBarriers + 8 * kDecodeWarps * TokenPlan::kSlots;
 
-  __device__ static void sync_all() { ptx::named_barrier(1, kTokenThreads); }
+  // The second warpgroup tells the first that the heads are ready.
+  __device__ static void send_heads() {
+    __syncwarp();
+    ptx::pass_named_barrier(1, kTokenThreads);
+  }
+  __device__ static void wait_for_heads() { ptx::named_barrier(1, kTokenThreads); }
 
   const TokenParams& params;
   const ptx::SharedAddress shared;
@@ -57,6 +62,7 @@ __device__ __forceinline__ void prepare_heads(const TokenBlock<Shape>& block) {
     ptx::shared_at<uint4>(queries + byte) = {};
   int& new_slot = ptx::shared_at<int>(block.shared + Block::kNewSlot);
   if (thread == 0) new_slot = -1;
+  __syncwarp();
   ptx::named_barrier(2, 128);
 
   if (!block.params.appends) {
@@ -112,7 +118,7 @@ class TokenWarp {
     Softmax<typename Shape::T> softmax(problem_.scoring, scale, scale,
                                        sequence_.is_bad || has_bad_page);
     typename Product::Sums sums = {};
-    Block::sync_all();
+    Block::wait_for_heads();
     if (block_.part >= parts_) return;
 
     const int new_row = row_of_slot(ptx::shared_at<int>(block_.shared + Block::kNewSlot));
@@ -355,7 +361,7 @@ __global__ void __maxnreg__(120) token_kernel(const __grid_constant__ TokenParam
     ptx::shrink_registers<64>();
     warm_constants(params);
     prepare_heads(block);
-    TokenBlock<Shape>::sync_all();
+    TokenBlock<Shape>::send_heads();
   }
 }
 

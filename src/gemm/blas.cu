@@ -35,6 +35,17 @@ BlasProduct product_of(const Problem& problem, const Rows& out, DType out_dtype)
           MutableTensorView::matrix(out.data, out_dtype, w.device, problem.m, w.n, out.stride)};
 }
 
+// cuBLASLt's kernels for unaligned operands round the sums before they add a bias.
+bool may_add_bias(const Problem& problem) {
+  const WeightOperand& w = problem.weight;
+  const Rows weight{const_cast<uint8_t*>(w.data), std::max(w.row_stride, w.col_stride), w.dtype};
+  const Epilogue& epilogue = problem.epilogue;
+  const auto operands = {problem.x.rows, weight, epilogue.out, epilogue.bias};
+  return (w.n | w.k) % 8 == 0 &&
+         std::all_of(operands.begin(), operands.end(),
+                     [](const Rows& rows) { return rows.is_aligned(16 / size_of(rows.dtype)); });
+}
+
 }  // namespace
 
 int64_t run_blas(const Problem& problem, std::span<char> workspace, Stream stream) {
@@ -43,7 +54,7 @@ int64_t run_blas(const Problem& problem, std::span<char> workspace, Stream strea
   const int64_t x_stride = problem.x.rows.stride;
   if (x_stride < weight.k || std::max(x_stride, epilogue.out.stride) > INT32_MAX) return 0;
   const DeviceGuard guard(weight.device);
-  if (epilogue.only_bias && reinterpret_cast<uintptr_t>(epilogue.bias.data) % 16 == 0) {
+  if (epilogue.only_bias && (epilogue.bias.data == nullptr || may_add_bias(problem))) {
     BlasProduct product = product_of(problem, epilogue.out, weight.dtype);
     product.bias = epilogue.bias.data;
     product.workspace = workspace;

@@ -59,6 +59,7 @@ __device__ __forceinline__ void fill_with_normed_x(const DecodeBlock& block) {
     const float own = first + i * threads < x.k / 8 ? factor : 0;
     layers::store_normed(&ptx::shared_at<char>(target), 0, values[i], own, weights[i]);
   }
+  __syncwarp();
   ptx::named_barrier(1, kThreads);
 }
 

@@ -103,6 +103,18 @@ def test_the_weight_may_come_from_the_call_before(gpu, m):
     assert torch.equal(results, expected)
 
 
+@pytest.mark.parametrize("gap", [0, 1])
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(39, 576, 128), (522, 88, 400), (6, 128, 8), (2048, 3072, 768)]
+)
+def test_every_plan_adds_the_bias_before_it_rounds(gpu, dtype, m, n, k, gap):
+    x, w = (torch.randn(rows, k + gap, dtype=dtype, device=gpu)[:, gap:] for rows in (m, n))
+    bias = -(x[0] @ w.T)
+    for plan in range(len(nybble.linear_plans(m, w))):
+        y = nybble.linear(x, w, bias, out=poisoned(m, n, like=w), plan=plan)
+        assert_within_a_rounding(y, x, w.double(), bias)
+
+
 def test_a_parameter_serves_as_the_weight(device):
     layer = torch.nn.Linear(40, 24, device=device)
     x = torch.randn(2, 3, 40, device=device)
