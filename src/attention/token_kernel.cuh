@@ -33,12 +33,8 @@ struct TokenBlock {
   static constexpr int kBarriers = kNewSlot + 16;
   static constexpr int kTotals = kBarriers + 8 * kDecodeWarps * TokenPlan::kSlots;
 
-  // The second warpgroup tells the first that the heads are ready.
-  __device__ static void send_heads() {
-    __syncwarp();
-    ptx::pass_named_barrier(1, kTokenThreads);
-  }
-  __device__ static void wait_for_heads() { ptx::named_barrier(1, kTokenThreads); }
+  /// A barrier on which each thread of the second warpgroup arrives once the heads are ready.
+  __device__ ptx::SharedAddress heads() const { return shared + kNewSlot + 8; }
 
   const TokenParams& params;
   const ptx::SharedAddress shared;
@@ -118,7 +114,7 @@ class TokenWarp {
     Softmax<typename Shape::T> softmax(problem_.scoring, scale, scale,
                                        sequence_.is_bad || has_bad_page);
     typename Product::Sums sums = {};
-    Block::wait_for_heads();
+    ptx::mbarrier_wait(block_.heads(), 0);
     if (block_.part >= parts_) return;
 
     const int new_row = row_of_slot(ptx::shared_at<int>(block_.shared + Block::kNewSlot));
@@ -353,6 +349,8 @@ __global__ void __maxnreg__(120) token_kernel(const __grid_constant__ TokenParam
   const TokenBlock<Shape> block{params, ptx::shared_address(token_memory)};
   __syncwarp();
   if (block.unit >= params.plan.units) return ptx::stay_idle();
+  if (threadIdx.x == 0) ptx::mbarrier_init(block.heads(), 128);
+  __syncthreads();
   const int warp = ptx::warp_uniform(threadIdx.x / 32);
   if (warp < kDecodeWarps) {
     ptx::grow_registers<176>();
@@ -361,7 +359,7 @@ __global__ void __maxnreg__(120) token_kernel(const __grid_constant__ TokenParam
     ptx::shrink_registers<64>();
     warm_constants(params);
     prepare_heads(block);
-    TokenBlock<Shape>::send_heads();
+    ptx::mbarrier_arrive(block.heads());
   }
 }
 
