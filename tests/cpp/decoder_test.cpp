@@ -11,7 +11,8 @@ class Decoder : public DeviceTest {
  protected:
   static Buffer halves(const std::vector<float>& values) {
     std::vector<Float16> rounded(values.size());
-    std::transform(values.begin(), values.end(), rounded.begin(), Float16::from);
+    std::transform(values.begin(), values.end(), rounded.begin(),
+                   [](float value) { return Float16::from(value); });
     return {GetParam(), rounded};
   }
 
