@@ -81,8 +81,8 @@ def from_pretrained(
     """Loads a model from a folder or the Hugging Face hub, onto nybble's layers.
 
     An AWQ, GPTQ or compressed-tensors checkpoint is repacked. With `quantize`, an unquantized one
-    goes through `convert`.
-    `dtype` defaults to the checkpoint's, and `device` to the GPU if nybble runs on it.
+    goes through `convert`. `dtype` defaults to the checkpoint's, and `device` to the GPU if nybble
+    runs on it.
     """
     from nybble.checkpoints.load import Checkpoint
 

@@ -115,6 +115,14 @@ def test_other_architectures_heads_and_dtypes(device, kind, tmp_path):
     assert model.generate(IDS.to(device), max_new_tokens=3).shape == (2, 27)
 
 
+def test_subclasses_of_linear_are_repacked(tmp_path):
+    plain = tiny_models.decoder("falcon")
+    checkpoint = Checkpoint(plain, tmp_path, gptq(), lambda name: ".h." in name)
+    model = nybble.from_pretrained(tmp_path, device="cpu")
+    assert isinstance(model.transformer.h[0].mlp.dense_h_to_4h, nybble.QuantizedLinear)
+    assert error(model(IDS).logits, exact_logits(checkpoint, plain)) < 0.01
+
+
 @pytest.mark.parametrize(
     ("case", "filename", "settings", "stem"),
     [

@@ -57,6 +57,7 @@ DECODERS = {
     "qwen2": ("Qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
     "qwen3": ("Qwen3", {"head_dim": 64, "tie_word_embeddings": True, "rope_parameters": YARN}),
     "phi3": ("Phi3", {"pad_token_id": 0}),
+    "falcon": ("Falcon", {}),
     "mixtral": ("Mixtral", {"num_local_experts": 2}),
 }
 

@@ -84,7 +84,7 @@ class Repacker(HfQuantizer):
                 f"{stored}.weight", renamings, converters, model.base_model_prefix, parameters
             )
             name = key.removesuffix(".weight")
-            if converter is None and type(modules.get(name)) in (nn.Linear, Conv1D):
+            if converter is None and isinstance(modules.get(name), nn.Linear | Conv1D):
                 self._hold_back(stored, name, modules[name])
             else:  # Such as an expert, which Transformers merges with the others.
                 values = self._read(LayerTensors(job.files, stored, None, job.device))[0]
