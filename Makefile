@@ -61,12 +61,15 @@ test-sanitized: .venv/group-build
 	$(BIN)/cmake --build build/sanitized --target nybble_tests
 	build/sanitized/tests/cpp/nybble_tests --gtest_brief=1
 
-# Builds the core without nvcc, installs it, and runs the example against that.
+# Builds the example from nybble's sources without nvcc, installs nybble, and builds it against that.
 test-install: .venv/group-build
-	$(BIN)/cmake -S . -B build/cpu -G Ninja -DNYBBLE_CUDA=OFF --log-level=WARNING
-	$(BIN)/cmake --build build/cpu
-	$(BIN)/cmake --install build/cpu --prefix build/prefix >/dev/null
+	$(BIN)/cmake -S examples/linear -B build/fetched -G Ninja --log-level=WARNING \
+	  -DNYBBLE_CUDA=OFF -DFETCHCONTENT_TRY_FIND_PACKAGE_MODE=NEVER
+	$(BIN)/cmake --build build/fetched
+	$(BIN)/cmake --install build/fetched --prefix build/prefix >/dev/null
 	$(BIN)/cmake -S examples/linear -B build/example -G Ninja --log-level=WARNING \
-	  -DCMAKE_PREFIX_PATH="$(CURDIR)/build/prefix"
+	  -DCMAKE_PREFIX_PATH="$(CURDIR)/build/prefix" -DCMAKE_REQUIRE_FIND_PACKAGE_nybble=ON
 	$(BIN)/cmake --build build/example
-	test "$$(build/example/linear | xargs)" = "0 128 256 512"
+	for folder in fetched example; do \
+	  test "$$(build/$$folder/linear | xargs)" = "0 128 256 512" || exit; \
+	done

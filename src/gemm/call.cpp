@@ -26,8 +26,8 @@ void check_max_sms(int max_sms) {
   kCheck.that(max_sms >= 0, "max_sms is ", max_sms, ", but must be at least 0");
 }
 
-[[maybe_unused]] GpuInfo gpu_for(const WeightOperand& weight, int max_sms,
-                                 bool is_invariant = false) {
+[[maybe_unused]] inline GpuInfo gpu_for(const WeightOperand& weight, int max_sms,
+                                        bool is_invariant = false) {
   GpuInfo gpu = capped(gpu_info(weight.device), max_sms);
   gpu.has_blas = weight.suits_blas && !is_invariant && has_blas();
   gpu.is_invariant = is_invariant;
@@ -91,6 +91,7 @@ void run_staged(const Problem& problem, int64_t rows, std::span<char> workspace,
   }
 }
 
+#if NYBBLE_WITH_CUDA
 // One call on a GPU. The workspace holds the tokens that were staged, then what the plan needs.
 class GpuCall {
  public:
@@ -146,6 +147,7 @@ class GpuCall {
   std::span<char> workspace_;
   std::optional<Plan> forced_;
 };
+#endif
 
 void run_cpu_call(const Problem& problem, std::span<char> workspace) {
   const Layout& layout = problem.weight.layout;
@@ -166,9 +168,9 @@ void run(const Problem& problem, const LinearTuning& tuning, std::span<char> wor
               "plan and batch_invariant exclude each other");
   if (problem.m == 0) return;
   workspace = workspace.first(std::min(std::ssize(workspace), workspace_limit(problem)));
-  if constexpr (kBuiltWithCuda) {
-    if (problem.weight.device.is_cuda()) return GpuCall(problem, tuning, workspace, stream).run();
-  }
+#if NYBBLE_WITH_CUDA
+  if (problem.weight.device.is_cuda()) return GpuCall(problem, tuning, workspace, stream).run();
+#endif
   check_tuning(tuning, 1);
   run_cpu_call(problem, workspace);
 }
