@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.25.2)  # The first that passes C++20 to nvcc.
 project(nybble VERSION 0.1.0 LANGUAGES CXX)
 
 include(CheckLanguage)
