@@ -18,6 +18,12 @@ def check_tensor(name: str, value: object, dims: int | None = None) -> torch.Ten
     return value
 
 
+def check_optional_tensors(**values: object) -> None:
+    for name, value in values.items():
+        if value is not None:
+            check_tensor(name, value)
+
+
 def check_integer(name: str, value: object, least: int) -> int:
     try:
         number = operator.index(cast(SupportsIndex, value))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nybble._arguments import check_integer, check_number, check_tensor
+from nybble._arguments import check_integer, check_number, check_optional_tensors, check_tensor
 from nybble._native import ops
 
 _rms_norm = ops.rms_norm.default
@@ -108,7 +108,7 @@ def _call(op: Any, required: dict[str, Any], optional: dict[str, Any], *rest: ob
         # Checked only now, to keep the cost off calls that succeed.
         for name, value in required.items():
             check_tensor(name, value)
-        _check_tensors(**optional)
+        check_optional_tensors(**optional)
         raise
 
 
@@ -132,7 +132,7 @@ def sample(
         marks: uint8 like `logits`. 1 marks a token for `repetition_penalty`, and 2 or 3 bans it.
     """
     check_tensor("logits", logits, dims=2)
-    _check_tensors(noise=noise, marks=marks, out=out)
+    check_optional_tensors(noise=noise, marks=marks, out=out)
     if out is None:
         out = logits.new_empty(logits.shape[0], dtype=torch.int32)
     _sample(
@@ -146,9 +146,3 @@ def sample(
         out,
     )
     return out
-
-
-def _check_tensors(**optional: object) -> None:
-    for name, value in optional.items():
-        if value is not None:
-            check_tensor(name, value)

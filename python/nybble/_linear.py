@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import torch
 
-from nybble._arguments import check_choice, check_number, check_tensor
+from nybble._arguments import check_choice, check_number, check_optional_tensors, check_tensor
 from nybble._native import ops
 from nybble._schemes import FLOAT_DTYPES
 from nybble._weight import Weight
@@ -83,9 +83,7 @@ def linear(
             _linear_into(x, data, spec, *steps, out_scale, out)
     except (RuntimeError, ValueError):
         # Checked only now, to keep the cost off calls that succeed.
-        for name, value in {"bias": bias, "residual": residual, "out": out, "norm": norm}.items():
-            if value is not None:
-                check_tensor(name, value)
+        check_optional_tensors(bias=bias, residual=residual, out=out, norm=norm)
         check_tensor("x", x)
         check_tensor("w", data)
         raise

@@ -38,6 +38,11 @@ def is_in_family(model: nn.Module) -> bool:
     return type(model).__name__ in (f"{family}ForCausalLM" for family in FAMILIES)
 
 
+def check_family(model: nn.Module) -> None:
+    if not is_in_family(model):
+        raise NotFusedError(f"a {type(model).__name__} is not one of {', '.join(FAMILIES)}")
+
+
 def stack_projections(layer: Any) -> None:
     stack_layers(layer.self_attn, QKV)
     stack_layers(layer.mlp, GATE_UP, interleaves=True)
@@ -54,13 +59,12 @@ def window_of(attention: Any) -> int | None:
 
 def check_fusable(model: Any, length: int) -> None:
     """Raises NotFusedError unless the decoder computes what the modules would, to that length."""
-    if not is_in_family(model):
-        raise NotFusedError(f"a {type(model).__name__} is not one of {', '.join(FAMILIES)}")
+    check_family(model)
     embedding = model.model.embed_tokens.weight
     if embedding.dtype not in DTYPES:
         raise NotFusedError(f"the model is in {embedding.dtype}, not in float16 or bfloat16")
     form, modules = (embedding.dtype, embedding.device), [model]
-    for module in modules:  # This is three times as quick as `named_modules`.
+    for module in modules:  # Unlike `named_modules`, this builds no names.
         modules += module._modules.values()
         if fault := _fault_of(module, form):
             name = next(name for name, other in model.named_modules() if other is module)

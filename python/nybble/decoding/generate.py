@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from nybble._arguments import check_choice
-from nybble.decoding.family import FAMILIES, NotFusedError, is_in_family
+from nybble.decoding.family import NotFusedError, check_family
 from nybble.decoding.loop import FusedLoop
 from nybble.parallel import is_split, share_random_state
 
@@ -76,8 +76,7 @@ class Generate:
         model = self._model
         if fused is False:
             raise NotFusedError("fused is False")
-        if not is_in_family(model):
-            raise NotFusedError(f"a {type(model).__name__} is not one of {', '.join(FAMILIES)}")
+        check_family(model)
         if len(args) > 2:
             raise NotFusedError("more than the inputs and the config are given by position")
         for name, value in kwargs.items():
