@@ -1,2 +1,4 @@
-add_executable(linear_plans linear_plans.cpp)
-target_link_libraries(linear_plans PRIVATE nybble nybble_internal)
+foreach(name host_time linear_plans)
+  add_executable(${name} ${name}.cpp)
+  target_link_libraries(${name} PRIVATE nybble nybble_internal)
+endforeach()

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from statistics import median
 
 import torch
@@ -32,6 +33,12 @@ def main() -> None:
     cache = dense.view(256, 64, 8, 128)
     q, lens = x.view(1, 1, 32, 128), torch.full((1,), 1024, dtype=torch.int32, device="cuda")
     table = torch.arange(16, dtype=torch.int32, device="cuda")[None]
+    token, slots, pools = (
+        x.view(4, 8, 128)[:1],
+        table[0, :1],
+        dense.clone().view(2, 128, 64, 8, 128),
+    )
+    norm = x[0]
     calls: dict[str, Callable[[], object]] = {
         "torch.add": lambda: torch.add(x, x),
         "torch.ops.aten.add": lambda: torch.ops.aten.add.Tensor(x, x),
@@ -43,6 +50,9 @@ def main() -> None:
         "nybble.attention": lambda: nybble.attention(
             q, cache, cache, kv_lens=lens, page_table=table
         ),
+        "nybble.rms_norm": lambda: nybble.rms_norm(x, norm),
+        "nybble.append_kv": partial(nybble.append_kv, token, token, pools[0], pools[1], slots),
+        "nybble.sample": lambda: nybble.sample(x),
     }
     for name, call in calls.items():
         print(f"{name:24}{host_us(call):6.2f}")

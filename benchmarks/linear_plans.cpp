@@ -9,42 +9,16 @@
 #include <functional>
 #include <iostream>
 #include <map>
-#include <memory>
-#include <random>
 #include <thread>
 #include <vector>
 
-#include "formats/number.h"
+#include "gpu_memory.h"
 #include "nybble/nybble.h"
-#include "runtime/cuda.h"
 
 namespace nybble {
 namespace {
 
-constexpr Device kGpu = Device::cuda();
-constexpr DType kType = DType::kBFloat16;
 constexpr int64_t kColdBytes = int64_t{320} << 20;
-
-void check(cudaError_t error) { check_cuda(error, "benchmarking"); }
-
-std::shared_ptr<char> allocate(int64_t bytes) {
-  void* memory = nullptr;
-  check(cudaMalloc(&memory, bytes));
-  return {static_cast<char*>(memory), cudaFree};
-}
-
-std::shared_ptr<char> random_values(int64_t count) {
-  std::mt19937 random(1);
-  std::normal_distribution<float> normal;
-  std::vector<BFloat16> values(std::min<int64_t>(count, 1000003));
-  for (BFloat16& value : values) value = BFloat16::from(normal(random));
-  auto memory = allocate(2 * count);
-  for (int64_t first = 0; first < count; first += std::ssize(values)) {
-    const int64_t bytes = 2 * std::min(std::ssize(values), count - first);
-    check(cudaMemcpy(memory.get() + 2 * first, values.data(), bytes, cudaMemcpyDefault));
-  }
-  return memory;
-}
 
 float time_us(const std::vector<Weight>& weights, const std::function<void(const Weight&)>& call) {
   cudaGraph_t graph = nullptr;

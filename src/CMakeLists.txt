@@ -48,8 +48,8 @@ target_link_libraries(nybble_internal INTERFACE OpenMP::OpenMP_CXX)
 target_link_libraries(nybble PRIVATE $<BUILD_INTERFACE:nybble_internal> OpenMP::OpenMP_CXX)
 
 # The CPU kernel's products are exact or fused on purpose. Elsewhere, fusing would make the
-# quantizer's codes depend on the processor.
-target_compile_options(nybble PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)
+# quantizer's codes depend on the processor. Without traps, conversions that branch are vectorised.
+target_compile_options(nybble PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off -fno-trapping-math>)
 set_source_files_properties(attention/cpu.cpp gemm/cpu.cpp gemm/cpu_dense.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 
 if(NYBBLE_CUDA)
@@ -88,12 +88,14 @@ if(NYBBLE_CUDA)
     gemm/blas.cu
     gemm/gather.cu
     gemm/launch.cpp
+    gemm/padded_out.cu
     gemm/portable_bf16.cu
     gemm/portable_bytes.cu
     gemm/portable_fp16.cu
     gemm/strip.cu
     gemm/x_quantizer.cu
     layers/kernels.cu
+    layers/sample.cu
     runtime/blas.cpp
     runtime/cuda.cpp
     runtime/tensor_map.cpp

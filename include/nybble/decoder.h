@@ -8,12 +8,14 @@
 
 namespace nybble {
 
-/// `out = x * weight / sqrt(mean(x * x) + epsilon)` for each row, in fp32 and rounded once.
+/// `out = x * weight / sqrt(mean(x * x) + epsilon) + residual` for each row, in fp32 and rounded
+/// once.
 ///
-/// `x` and `out` are `[m, k]` with contiguous rows, and `weight` is `[k]`. All are fp16, all bf16
-/// or all fp32. `out` overlaps no input.
+/// `x`, `residual` and `out` are `[m, k]` with contiguous rows, and `weight` is `[k]`. All are
+/// fp16, all bf16 or all fp32. `out` overlaps no input.
 void rms_norm(const TensorView& x, const TensorView& weight, float epsilon,
-              const MutableTensorView& out, Stream stream = nullptr);
+              const MutableTensorView& out, const std::optional<TensorView>& residual = {},
+              Stream stream = nullptr);
 
 /// What happens to heads before they are stored, in this order and in fp32.
 struct AppendOptions {

@@ -24,6 +24,13 @@ def check_optional_tensors(**values: object) -> None:
             check_tensor(name, value)
 
 
+def check_out(out: object, out_dtype: object) -> torch.Tensor:
+    tensor = check_tensor("out", out)
+    if out_dtype not in (None, tensor.dtype):
+        raise ValueError(f"out has dtype {tensor.dtype}, but out_dtype is {out_dtype}")
+    return tensor
+
+
 def check_integer(name: str, value: object, least: int) -> int:
     try:
         number = operator.index(cast(SupportsIndex, value))

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from nybble._arguments import check_integer, check_number, check_tensor
+from nybble._arguments import check_integer, check_number, check_out, check_tensor
 from nybble._native import ops
 
 Scale = float | Tensor
@@ -108,8 +108,8 @@ def attention(
         raise TypeError(f"out_dtype is {out_dtype!r}, but must be a torch.dtype or 'nvfp4'")
     elif out is None:
         out = q.new_empty((*rows, v.shape[-1]), dtype=out_dtype)
-    elif out_dtype not in (None, check_tensor("out", out).dtype):
-        raise ValueError(f"out has dtype {out.dtype}, but out_dtype is {out_dtype}")
+    else:
+        check_out(out, out_dtype)
     lse = q.new_empty(rows, dtype=torch.float32) if return_lse else None
     stats = q.new_empty((*rows, 2), dtype=torch.float32) if return_stats else None
 

@@ -18,10 +18,16 @@ REPEATED = 1
 BANNED = 2
 
 
-def rms_norm(x: Tensor, weight: Tensor, epsilon: float = 1e-6) -> Tensor:
-    """`x * weight / sqrt(mean(x * x) + epsilon)` over the last dimension, rounded once."""
+def rms_norm(
+    x: Tensor, weight: Tensor, epsilon: float = 1e-6, residual: Tensor | None = None
+) -> Tensor:
+    """`x * weight / sqrt(mean(x * x) + epsilon) + residual` along the last axis, rounded once."""
+    check_optional_tensors(residual=residual)
     normed: Tensor = _rms_norm(
-        check_tensor("x", x), check_tensor("weight", weight), check_number("epsilon", epsilon)
+        check_tensor("x", x),
+        check_tensor("weight", weight),
+        check_number("epsilon", epsilon),
+        residual,
     )
     return normed
 

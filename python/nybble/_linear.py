@@ -5,7 +5,13 @@ from functools import lru_cache
 
 import torch
 
-from nybble._arguments import check_choice, check_number, check_optional_tensors, check_tensor
+from nybble._arguments import (
+    check_choice,
+    check_number,
+    check_optional_tensors,
+    check_out,
+    check_tensor,
+)
 from nybble._native import ops
 from nybble._schemes import FLOAT_DTYPES
 from nybble._weight import Weight
@@ -121,9 +127,7 @@ def _result(
     if out is None:
         cols = w.shape[0] // (1 if gate is None else 2)
         return check_tensor("x", x).new_empty((*x.shape[:-1], cols), dtype=dtype or torch.int8)
-    if dtype not in (None, check_tensor("out", out).dtype):
-        raise ValueError(f"out has dtype {out.dtype}, but out_dtype is {dtype}")
-    return out
+    return check_out(out, dtype)
 
 
 @lru_cache(maxsize=256)

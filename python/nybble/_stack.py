@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from nybble._codes import Codes, stacked_rows
+from nybble._codes import Codes
 from nybble._weight import Weight, pack
 
 
@@ -27,20 +27,18 @@ class Stack:
         # While the layers' parent runs, its last input and the whole product with that.
         self.is_sharing = False
         self.shared: tuple[Tensor, Tensor] | None = None
-        self._bias: Tensor | None = None
 
-    def part(self, index: int) -> Weight:
-        """A copy of one layer's weight."""
+    def part(self, index: int | None) -> Weight:
+        """A copy of one layer's weight or, for None, of each after the other."""
+        if index is None:
+            return Weight.join([self.part(each) for each in range(len(self.rows))])
         codes = self.weight.unpack().rows(self.rows[index])
         return pack(
             codes._replace(zeros=None) if self.symmetric[index] else codes, self.weight._scheme
         )
 
-    @torch.inference_mode()
-    def joined_bias(self, biases: Sequence[Tensor]) -> Tensor:
-        """The layers' biases as they are now, at an address that stays the same for CUDA graphs."""
-        bias, kept = stacked_rows(biases, self.interleaves), self._bias
-        if kept is None or (kept.device, kept.dtype) != (bias.device, bias.dtype):
-            self._bias = bias
-            return bias
-        return kept.copy_(bias)
+    def columns(self, product: Tensor, index: int | None) -> Tensor:
+        """The results that go with `part`."""
+        if index is None:
+            return torch.cat([product[..., rows] for rows in self.rows], -1)
+        return product[..., self.rows[index]]

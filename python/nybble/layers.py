@@ -17,6 +17,12 @@ def moved(weight: Weight, fn: Callable[[torch.Tensor], torch.Tensor]) -> Weight:
     return weight.to(fn(torch.empty(0, dtype=torch.uint8, device=weight.device)).device)
 
 
+def matrix_of(layer: nn.Module) -> torch.Tensor:
+    """The weight of an `nn.Linear` or a `Conv1D`, as `[n, k]`."""
+    weight = layer.get_parameter("weight")
+    return weight if isinstance(layer, nn.Linear) else weight.T
+
+
 def dense_layer(weight: torch.Tensor, bias: torch.Tensor | None) -> nn.Linear:
     layer = nn.Linear(weight.shape[1], weight.shape[0], bias is not None, device="meta")
     layer.weight = nn.Parameter(weight.clone(memory_format=torch.contiguous_format), False)
@@ -42,7 +48,7 @@ class QuantizedLinear(nn.Module):
     ) -> None:
         super().__init__()
         self._source: Weight | Stack = weight
-        self._place = 0  # In the stack.
+        self._place: int | None = 0  # In the stack. None is all of it.
         self.x_scale = x_scale
         self.bias = (
             None if bias is None else nn.Parameter(bias.detach().clone(), requires_grad=False)
@@ -74,7 +80,7 @@ class QuantizedLinear(nn.Module):
             shared = x, self._multiply(x, stack.weight, None)
             if stack.is_sharing:
                 stack.shared = shared
-        y = shared[1][..., stack.rows[self._place]]
+        y = stack.columns(shared[1], self._place)
         return y.contiguous() if self.bias is None else y + self.bias.to(y.dtype)
 
     def _multiply(self, x: torch.Tensor, weight: Weight, bias: torch.Tensor | None) -> torch.Tensor:
@@ -149,11 +155,19 @@ def stack_of(layers: Sequence[nn.Module]) -> Stack | None:
     return stack if given == wanted else None
 
 
-def stack_layers(parent: nn.Module, names: Sequence[str], interleaves: bool = False) -> None:
+def interleave_halves(layer: nn.Module) -> None:
+    """Stores the rows of a layer's two halves in turn, as a fused gate takes them."""
+    if isinstance(layer, QuantizedLinear) and isinstance(layer._source, Weight):
+        halves = [layer._source.shard(half, 2, 0) for half in range(2)]
+        layer._source, layer._place = Stack(halves, interleaves=True), None
+
+
+def stack_layers(
+    parent: nn.Module, children: Sequence[nn.Module], interleaves: bool = False
+) -> None:
     """Gives some children of `parent`, which it calls on one input, one weight if they allow it."""
-    children = [getattr(parent, name) for name in names]
     layers = [child for child in children if isinstance(child, QuantizedLinear)]
-    if len(layers) < len(names) or stack_of(layers):
+    if len(layers) < len(children) or stack_of(layers):
         return
     if len({(layer.stored._format(), layer.x_scale) for layer in layers}) > 1:
         return

@@ -17,7 +17,7 @@ from nybble._quantize import quantize_to
 from nybble._schemes import FLOAT_DTYPES, GroupSize, Scheme
 from nybble.decoding import family
 from nybble.decoding.generate import Generate
-from nybble.layers import QuantizedLinear
+from nybble.layers import QuantizedLinear, matrix_of
 from nybble.parallel import Split, is_split, join_ranks
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def convert(
         raise ValueError("the model is split over ranks already: quantize it in the same call")
     target, split = None if device is None else resolve_device(device), None
     if tensor_parallel:
-        target, split = join_ranks(device), _split_for(getattr(model, "config", None))
+        target, split = join_ranks(device), Split(getattr(model, "config", None))
     place = _keep_whole if split is None else split.layer
     layers = _layers_to_replace(model, scheme, [skip] if isinstance(skip, str) else skip)
     if not layers:
@@ -93,7 +93,7 @@ def from_pretrained(
     checkpoint = Checkpoint(os.fspath(name_or_path))
     if quantize is not None and checkpoint.is_quantized:
         raise ValueError(f"quantize is {quantize!r}, but {checkpoint.name!r} is quantized already")
-    split = _split_for(checkpoint.config) if tensor_parallel else None
+    split = Split(checkpoint.config) if tensor_parallel else None
     model = checkpoint.load(dtype, target, _keep_whole if split is None else split.layer)
     if quantize is None:
         return _finish(model, split, target)
@@ -109,13 +109,6 @@ def weight_bytes(model: nn.Module, unquantized: bool = False) -> int:
     return sum(p.nbytes for p in model.parameters()) + packed
 
 
-def _split_for(config: Any) -> Split:
-    if config is None or config.model_type not in (name.lower() for name in family.FAMILIES):
-        kinds = ", ".join(family.FAMILIES)
-        raise ValueError(f"tensor_parallel is True, but the model is not one of {kinds}")
-    return Split(config)
-
-
 def _keep_whole(_name: str, layer: nn.Module) -> nn.Module:
     return layer
 
@@ -129,12 +122,6 @@ def _finish(model: Model, split: Split | None, device: torch.device | None) -> M
     if getattr(model, "can_generate", bool)() and "generate" not in vars(model):
         vars(model)["generate"] = Generate(model)
     return model if device is None else nn.Module.to(model, device)
-
-
-def _matrix(layer: nn.Module) -> torch.Tensor:
-    """A layer's weight as `[n, k]`."""
-    weight = layer.get_parameter("weight")
-    return weight if isinstance(layer, nn.Linear) else weight.T
 
 
 def _layers_to_replace(
@@ -160,7 +147,7 @@ def _layers_to_replace(
             return False
         if owners[layer.get_parameter("weight")] > 1 or any(inside(name, part) for part in kept):
             return False
-        matrix = _matrix(layer)
+        matrix = matrix_of(layer)
         return bool(ops.packed_bytes(scheme.spec(matrix.shape, matrix.dtype)) < matrix.nbytes)
 
     return {name: layer for name, layer in modules.items() if wanted(name, layer)}
@@ -170,7 +157,7 @@ def _quantize_layer(
     name: str, layer: nn.Module, scheme: Scheme, device: torch.device | None
 ) -> QuantizedLinear:
     try:
-        weight = quantize_to(scheme, _matrix(layer).detach().to(device))
+        weight = quantize_to(scheme, matrix_of(layer).detach().to(device))
     except (ValueError, RuntimeError) as error:
         raise type(error)(f"layer {name}: {error}") from None
     bias = None if layer.bias is None else layer.get_parameter("bias")

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from nybble._native import DeviceLike, resolve_device
 from nybble.layers import QuantizedLinear, dense_layer
 
+_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 _BY_OUTPUTS = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
 _BY_INPUTS = ("o_proj", "down_proj")
 
@@ -46,6 +47,9 @@ class Split:
     """Cuts a model's layers down to this rank's heads, and its share of the MLP's columns."""
 
     def __init__(self, config: Any) -> None:
+        if getattr(config, "model_type", None) not in _MODEL_TYPES:
+            kinds = ", ".join(map(str.capitalize, _MODEL_TYPES))
+            raise ValueError(f"tensor_parallel is True, but the model is not one of {kinds}")
         self._rank, self._world = dist.get_rank(), dist.get_world_size()
         self._done: set[str] = set()
         self._heads, kv_heads = config.num_attention_heads, config.num_key_value_heads

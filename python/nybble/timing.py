@@ -91,7 +91,7 @@ def floor_us(
 ) -> float:
     """The least time in which a device can move these bytes and do these operations."""
     if device.type == "cpu":
-        return nbytes / _cpu_bytes_per_us()
+        return max(nbytes / _cpu_bytes_per_us(), flops / _cpu_flops_per_us())
     gpu = torch.cuda.get_device_properties(device)
     # An H100 starts a dependent kernel in 0.7 us, reads at 95.5% of its bus's rate (3.2 TB/s), and
     # reaches these TFLOP/s on 132 SMs.
@@ -105,6 +105,13 @@ def floor_us(
 def _cpu_bytes_per_us() -> float:
     data = torch.ones(_COLD_BYTES // 4)
     return data.nbytes / (_median_seconds(data.sum) * 1e6)
+
+
+@cache
+def _cpu_flops_per_us() -> float:
+    """Of torch's product in float32."""
+    data = torch.ones(1024, 1024)
+    return 2 * len(data) ** 3 / (_median_seconds(lambda: data @ data) * 1e6)
 
 
 def _median_seconds(call: Call) -> float:

@@ -162,7 +162,7 @@ __global__ void __maxnreg__(Shape::kD > kMaxHeadSize ? 168 : 144)
   extern __shared__ __align__(1024) char decode_memory[];
   const ptx::SharedAddress shared = ptx::shared_address(decode_memory);
   const int warp = ptx::warp_uniform(threadIdx.x / 32);
-  init_rings(shared, params.problem, params.plan, kDecodeWarps, kDecodeWarps, warp);
+  init_rings(shared, params.plan, params.problem.v_is_k ? 1 : 2, kDecodeWarps, kDecodeWarps, warp);
   __syncthreads();
   if (warp < kDecodeWarps) {
     DecodeWarp<Shape>(params, shared, warp).run();

@@ -8,6 +8,7 @@
 
 #include "attention/params.h"
 #include "attention/shares.cuh"
+#include "attention/tile_converter.cuh"
 #include "device/ring.cuh"
 
 namespace nybble::attn {
@@ -33,10 +34,10 @@ struct Notice {
 };
 static_assert(sizeof(Notice) <= kNoticeBytes);
 
-/// A block-wide barrier must follow.
-__device__ inline void init_rings(ptx::SharedAddress shared, const Problem& problem,
-                                  const FeedPlan& plan, int tile_warps, int piece_warps, int warp) {
-  if (warp == 0) init_ring(shared, plan.tiles, problem.v_is_k ? 32 : 64, tile_warps, 0, 1);
+/// So many warps fill a tile's slot, read it, and read a piece's. A block-wide barrier must follow.
+__device__ inline void init_rings(ptx::SharedAddress shared, const FeedPlan& plan, int fillers,
+                                  int tile_warps, int piece_warps, int warp) {
+  if (warp == 0) init_ring(shared, plan.tiles, 32 * fillers, tile_warps, 0, 1);
   if (warp == 1) init_ring(shared, plan.pieces, 32 + 1, piece_warps, 0, 1);
 }
 
@@ -72,8 +73,10 @@ __device__ __forceinline__ void consume_pieces(ptx::SharedAddress shared, const 
 /// Values take as many slabs as keys.
 template <class Shape, class Plan>
 class Feed {
-  using Tiles = TileFeed<typename Shape::Kv, Shape::kTileKeys, Shape::kKSlabs / Shape::kTileSlots,
-                         Shape::kForWgmma, Shape::kTileSlots>;
+  using Tiles =
+      TileFeed<typename Shape::Kv, Shape::kTileKeys,
+               Shape::kD * sizeof(typename Shape::Kv) / Shape::kTileSlots, Shape::kForWgmma,
+               Shape::kForWgmma ? Edges::kMended : Edges::kByLanes, Shape::kTileSlots>;
 
  public:
   __device__ Feed(const Params<Plan>& params, ptx::SharedAddress shared, bool has_keys)
@@ -81,15 +84,20 @@ class Feed {
         shared_(shared),
         leads_(!has_keys),
         has_tiles_(has_keys || !problem_.v_is_k),
-        offset_(ptx::pinned(has_keys ? 0 : plan_.v_offset)),
-        feed_(has_keys ? problem_.k : problem_.v, has_keys ? params.k_copy : params.v_copy,
+        offsets_{0, static_cast<ptx::SharedAddress>(ptx::pinned(has_keys ? 0 : plan_.v_offset))},
+        feed_(shared, has_keys ? problem_.k : problem_.v, has_keys ? params.k_copy : params.v_copy,
               plan_.reads_once) {
     if constexpr (Shape::kTileSlots > 1) {
       if (params.plan.peers.slots > 0) feed_.share_with_peer(shared, params.plan.peers);
+      if constexpr (Shape::kLands) {
+        offsets_.barriers = params.plan.landings.barriers - plan_.tiles.barriers;
+        offsets_.data = kLandingOffset<Shape::kTileKeys, Shape::kD / Shape::kTileSlots>;
+      }
     }
   }
 
   __device__ __forceinline__ void run() {
+    if (has_tiles_) feed_.start();
     do {
       is_wrong_ = false;
       finder_.for_each_piece(
@@ -167,7 +175,7 @@ class Feed {
     is_early_ = false;
     if (is_wrong_) return false;
 
-    if (has_tiles_) feed_.copy_run(run, run.tiles, page, tiles_, offset_);
+    if (has_tiles_) feed_.copy_run(run, run.tiles, page, tiles_, offsets_);
     if (leads_ && part.count > 0) {
       if (lane() == 0) params_.store.parts()[piece.place] = part;
       used_places_ |= 1 << piece.place % 2;
@@ -182,7 +190,7 @@ class Feed {
   ptx::SharedAddress shared_;
   bool leads_;
   bool has_tiles_;
-  int offset_;
+  RingSlot offsets_;
   Tiles feed_;
   ShareFinder finder_{problem_, plan_.shares};
   RingCursor tiles_ = RingCursor::all_free(shared_, plan_.tiles);

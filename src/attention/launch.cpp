@@ -24,7 +24,7 @@ class Launcher {
     // Only kernels can tell which sequences of a mixed batch are short.
     const bool is_mixed = problem_.sequences.q_starts && problem_.sequences.count > 1;
     if (is_mixed) share_out(make_decode_plan(problem_, gpu_, kMaxUnitRows, may_split));
-    prefill(is_mixed ? kMaxUnitRows + 1 : 0);
+    prefill(is_mixed ? kMaxUnitRows + 1 : 0, may_split);
   }
 
  private:
@@ -34,12 +34,14 @@ class Launcher {
     const bool has_prefill = is_hopper_ && problem_.d <= kMaxHeadSize;
     share_out(make_decode_plan(problem_, gpu_, has_prefill ? kMaxUnitRows : kMaxLength, false));
     if (has_prefill && problem_.sequences.q_room * problem_.group.value() > kMaxUnitRows)
-      prefill(kMaxUnitRows + 1);
+      prefill(kMaxUnitRows + 1, false);
   }
 
-  void prefill(int fewest_rows) const {
-    const auto plan = PrefillPlan::of(problem_, gpu_, fewest_rows);
-    launch(plan, plan.sizes.tile_keys(), {});
+  void prefill(int fewest_rows, bool may_split) const {
+    const auto plan = PrefillPlan::of(problem_, gpu_, fewest_rows, may_split);
+    const PartStore store{workspace_.data(), plan.blocks, 1, plan.sizes.rows(), problem_.dv};
+    launch(plan, plan.sizes.tile_keys(), store);
+    if (plan.splits) launch_merge(problem_, store, 1, is_hopper_, stream_);
   }
 
   // Returns whether tensor copies can read the caches, which that kernel needs.
@@ -61,10 +63,10 @@ class Launcher {
   template <class Plan>
   void share_out(const Plan& plan) const {
     const Shares& shares = plan.shares;
-    const PartStore store{workspace_.data(), 2 * shares.blocks, shares.unit_rows.value(),
+    const PartStore store{workspace_.data(), 2 * shares.blocks, 2, shares.unit_rows.value(),
                           problem_.dv};
     launch(plan, shares.tile_keys(), store);
-    if (shares.splits) launch_merge(problem_, shares, store, is_hopper_, stream_);
+    if (shares.splits) launch_merge(problem_, store, shares.team_size.value(), is_hopper_, stream_);
   }
 
   template <class Plan>
@@ -81,7 +83,7 @@ class Launcher {
                               copy_of(problem_.v)};
     if (size_of(problem_.kv_dtype) == 2) {
       dispatch_half(problem_.kv_dtype, [&]<class T>() { launch_instance<T>(params, stream_); });
-    } else if constexpr (!std::is_same_v<Plan, MlaPlan>) {
+    } else {
       launch_instance<E4M3>(params, stream_);
     }
   }

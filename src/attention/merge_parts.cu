@@ -9,31 +9,45 @@
 namespace nybble::attn {
 namespace {
 
-constexpr int kThreads = 64;
+// A small merge waits on latency, so its blocks fit beside the decode kernel's. One of many or
+// large parts needs many loads in flight.
+template <bool kLarge>
+struct MergeSizes {
+  static constexpr int kThreads = kLarge ? 256 : 64;
+  static constexpr int kRegisters = kLarge ? 64 : 40;
+  static constexpr int kAtOnce = kLarge ? 6 : 2;  // Parts that a thread reads.
+
+  // log2 of the adjacent lanes that read the same parts. Four always hold one NVFP4 block.
+  __device__ static int lane_shift(int parts) {
+    if (!kLarge) return parts > 8 ? 2 : parts > 4 ? 3 : 5;
+    return 5 - (parts > kAtOnce) - (parts > 2 * kAtOnce) - (parts > 4 * kAtOnce);
+  }
+};
 
 struct MergeParams {
   Output output;
   PartStore store;
   Divisor group;
   Divisor row_quads;
-  int team_size;
+  int part_step;  // In places.
 };
 
 __device__ __forceinline__ Partial read_part(const MergeParams& params, const Part& own, int index,
                                              int row, int col) {
-  const int wanted = min(index, own.count - 1);
-  const int place = 2 * (blockIdx.x / 2 + (wanted - own.index) * params.team_size) + (wanted == 0);
-  const Partial part = params.store.get(place, row, col);
-  return index == wanted ? part : Partial{};
+  const int last = params.store.block_places - 1;  // A first part has its block's last place.
+  const int place =
+      (blockIdx.x & ~last) + (index - own.index) * params.part_step + (index == 0 ? last : 0);
+  return params.store.get(place, row, col, index < own.count);
 }
 
-// Over the lanes that are a multiple of `nearest` apart, which is 4 or 8.
+// Over the lanes that are a multiple of `nearest` apart, which is 4, 8 or 16.
 __device__ __forceinline__ Partial sum_over_lanes(Partial own, int nearest) {
   const auto reduce = [&](float value, const auto& combine) {
-    for (const int distance : {16, 8})
-      value = combine(value, __shfl_xor_sync(~0U, value, distance));
-    const float further = combine(value, __shfl_xor_sync(~0U, value, 4));
-    return nearest == 4 ? further : value;
+    for (const int distance : {16, 8, 4}) {
+      const float further = combine(value, __shfl_xor_sync(~0U, value, distance));
+      value = distance >= nearest ? further : value;
+    }
+    return value;
   };
   const float top = reduce(own.weights.top, [](float a, float b) { return fmaxf(a, b); });
   const float factor = Weights::shift(own.weights.top, top);
@@ -45,29 +59,33 @@ __device__ __forceinline__ Partial sum_over_lanes(Partial own, int nearest) {
           {sum(values[0]), sum(values[1]), sum(values[2]), sum(values[3])}};
 }
 
-__global__ void __maxnreg__(40) merge_parts(const __grid_constant__ MergeParams params) {
+template <class Sizes>
+__global__ void __maxnreg__(Sizes::kRegisters)
+    merge_parts(const __grid_constant__ MergeParams params) {
   ptx::start_next_kernel();
   ptx::wait_for_previous_kernel();
   const Part part = params.store.parts()[blockIdx.x];
   if (part.count == 0) return;
 
-  // Four adjacent lanes always hold one NVFP4 block.
-  const int lane_shift = part.count > 8 ? 2 : part.count > 4 ? 3 : 5;
+  const int lane_shift = Sizes::lane_shift(part.count);
   const int ways = 32 >> lane_shift;
   const int lane = threadIdx.x % 32;
   const int quads = part.rows.count * params.row_quads.value();
   const int warp = (threadIdx.x / 32 * gridDim.y + blockIdx.y) * part.count + part.index;
 #pragma unroll 1
   for (int first = warp << lane_shift; first < quads;
-       first += kThreads / 32 * gridDim.y * part.count << lane_shift) {
+       first += Sizes::kThreads / 32 * gridDim.y * part.count << lane_shift) {
     const int quad = first + (lane & (1 << lane_shift) - 1);
     const int row = min(quad, quads - 1) / params.row_quads;
     const int col = 4 * (min(quad, quads - 1) % params.row_quads);
     Partial all;
 #pragma unroll 1
-    for (int index = lane >> lane_shift; index < part.count; index += 2 * ways) {
-      all = Partial::sum<3>({all, read_part(params, part, index, row, col),
-                             read_part(params, part, index + ways, row, col)});
+    for (int index = lane >> lane_shift; index < part.count; index += Sizes::kAtOnce * ways) {
+      Partial parts[1 + Sizes::kAtOnce] = {all};
+#pragma unroll
+      for (int i = 0; i < Sizes::kAtOnce; ++i)
+        parts[1 + i] = read_part(params, part, index + i * ways, row, col);
+      all = Partial::sum(parts);
     }
     if (ways > 1) all = sum_over_lanes(all, 1 << lane_shift);
     if (quad >= quads || lane >> lane_shift != 0) continue;
@@ -81,15 +99,25 @@ __global__ void __maxnreg__(40) merge_parts(const __grid_constant__ MergeParams 
 
 }  // namespace
 
-void launch_merge(const Problem& problem, const Shares& shares, const PartStore& store,
-                  bool overlaps, Stream stream) {
+void launch_merge(const Problem& problem, const PartStore& store, int team_size, bool overlaps,
+                  Stream stream) {
   const int row_quads = problem.dv / 4;
   const int quads = std::min(store.rows, problem.typical_rows()) * row_quads;
   const MergeParams params{problem.output, store, problem.group, Divisor(row_quads),
-                           shares.team_size.value()};
-  const dim3 grid(store.places, std::min(ceil_div(quads, 4 * kThreads), 16));
-  launch_kernel<merge_parts>({.grid = grid, .threads = kThreads, .overlaps = overlaps}, params,
-                             problem.device, stream);
+                           team_size * store.block_places};
+  const auto launch = [&]<class Sizes>(Sizes, int blocks) {
+    launch_kernel<merge_parts<Sizes>>(
+        {.grid = dim3(store.places, blocks), .threads = Sizes::kThreads, .overlaps = overlaps},
+        params, problem.device, stream);
+  };
+  const int64_t units = int64_t{problem.sequences.count} * problem.kv_heads *
+                        ceil_div(std::max(problem.typical_rows(), 1), store.rows);
+  const double parts =
+      static_cast<double>(store.places / store.block_places) / static_cast<double>(units);
+  // Measured on an H100.
+  parts > (quads > 512 ? 2.5 : 64)
+      ? launch(MergeSizes<true>{}, std::min(ceil_div(quads, 1024), 4))
+      : launch(MergeSizes<false>{}, std::min(ceil_div(quads, 256), 16));
 }
 
 }  // namespace nybble::attn

@@ -3,20 +3,25 @@
 //   block   one piece after another (shares.h): up to 64 rows, over some tiles of keys
 //
 // The sums of values fill two warpgroups, so a third makes the scores and weights. It leaves the
-// weights in the tile's last slab, which no value needs, and goes on to the next tile.
+// weights in the tile's last slab, which no value needs, and goes on to the next tile. Two of
+// the producers' warps widen e4m3 tiles to fp16.
 #pragma once
 
 #include "attention/feed.cuh"
+#include "attention/tile_converter.cuh"
 #include "attention/warpgroup.cuh"
 #include "runtime/launch.cuh"
 
 namespace nybble::attn {
 
-template <class T>
+template <class Kv_>
 struct MlaShape {
-  using Kv = T;
+  using Kv = Kv_;
+  static constexpr bool kLands = sizeof(Kv) == 1;
+  using T = std::conditional_t<kLands, Float16, Kv>;  ///< In the products.
+
+  static constexpr int kD = kMlaKeySize;
   static constexpr int kTileKeys = MlaPlan::kKeys;
-  static constexpr int kKSlabs = MlaPlan::kSlabs;
   static constexpr int kQSlabs = MlaPlan::kSlabs;
   static constexpr int kQSlabRows = kGroupRows;
   static constexpr bool kForWgmma = true;
@@ -40,9 +45,10 @@ __device__ inline float& kept_in(RingSlot slot, int r) {
   return ptx::shared_at<float>(slot.data + 16 * kGroupRows + 4 * lane_row(r));
 }
 
-template <class T>
+template <class Shape>
 __device__ __forceinline__ void make_weights(const Params<MlaPlan>& params,
                                              ptx::SharedAddress shared) {
+  using T = typename Shape::T;
   const Problem& problem = params.problem;
   const int first_row = threadIdx.x % 128 / 32 * kWarpRows;
   RingCursor tiles(shared, params.plan.tiles);
@@ -56,7 +62,10 @@ __device__ __forceinline__ void make_weights(const Params<MlaPlan>& params,
       shared, params.plan, prepare,
       [&](const WarpMask& mask, const Piece& piece, RingSlot queries) {
         const float scale = problem.scoring.scale();
-        Softmax<T> softmax(problem.scoring, scale, scale, piece.run.sequence.is_bad);
+        float scales[] = {scale, scale};
+        if (Shape::kLands && problem.q_dtype != DType::kFloat16)
+          convert_queries<MlaPlan::kSlabs>(problem.q_dtype, queries.data, scales, 1);
+        Softmax<T> softmax(problem.scoring, scales[0], scales[1], piece.run.sequence.is_bad);
         int key = piece.run.first_key;
 #pragma unroll 1
         for (int left = ptx::warp_uniform(piece.run.tiles); left > 0;
@@ -95,9 +104,11 @@ __device__ __forceinline__ void make_weights(const Params<MlaPlan>& params,
       });
 }
 
-template <class T>
+template <class Shape>
 __device__ __forceinline__ void add_values(const Params<MlaPlan>& params, ptx::SharedAddress shared,
                                            int half) {
+  using T = typename Shape::T;
+  using Out = std::conditional_t<Shape::kLands, BFloat16, T>;  // The usual format.
   constexpr int kCols = kMlaValueSize / 2;
   constexpr int kSteps = MlaPlan::kKeys / 16;
   RingCursor tiles(shared, params.plan.tiles, 0, MlaPlan::kTileSlots);
@@ -157,26 +168,38 @@ __device__ __forceinline__ void add_values(const Params<MlaPlan>& params, ptx::S
                 params.problem.query(sequence, kv_head, rows.first + min(row, rows.count - 1));
             const Output& output = params.problem.output;
             const OutputRow target(params.problem, query, row < rows.count, own, half * kCols);
-            return OutputRow::has_format<T>(output) ? target.store_as<T>(output, sums)
-                                                    : target.store(output, sums);
+            return OutputRow::has_format<Out>(output) ? target.store_as<Out>(output, sums)
+                                                      : target.store(output, sums);
           }
-          LaneQuad(own.unit).store(
-              reinterpret_cast<Float32*>(params.store.sums(place, row)) + half * kCols, sums,
-              kCols);
-          params.store.put(place, row, own.weights);
+          store_part(params.store, place, row, {half * kCols, kCols}, sums, own);
         });
       });
 }
 
-template <class T>
+__device__ __forceinline__ void widen_tiles(const MlaPlan& plan, ptx::SharedAddress shared,
+                                            int warp) {
+  TileConverter<Float16, MlaPlan::kKeys, kMlaKeySize / MlaPlan::kTileSlots, 2> converter(
+      shared, plan.tiles, plan.landings, warp);
+  consume_pieces(
+      shared, plan, [](const Piece& /*piece*/) { return 0; },
+      [&](int /*prepared*/, const Piece& piece, RingSlot queries) {
+        int left = ptx::warp_uniform(piece.run.tiles) * MlaPlan::kTileSlots;
+        queries.release();
+#pragma unroll 1
+        for (; left > 0; --left) converter.convert_next();
+      });
+}
+
+template <class Shape>
 __global__ void __launch_bounds__(kMlaThreads, 1)
     mla_kernel(const __grid_constant__ Params<MlaPlan> params) {
   extern __shared__ __align__(1024) char mla_memory[];
   const ptx::SharedAddress shared = ptx::shared_address(mla_memory);
   const int warp = ptx::warp_uniform(threadIdx.x / 32);
-  init_rings(shared, params.problem, params.plan, 8, 12, warp);
+  init_rings(shared, params.plan, Shape::kLands ? 2 : 1, 8, Shape::kLands ? 14 : 12, warp);
   if (warp == 2) init_ring(shared, params.plan.weights, 4, 1, 0, 1);
   if (warp == 3) init_ring(shared, params.plan.peers, 1, 1, 0, 1);
+  if (Shape::kLands && warp == 4) init_ring(shared, params.plan.landings, 32, 1, 0, 1);
   __syncthreads();
   if (params.plan.peers.slots > 0) {
     cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
@@ -184,21 +207,23 @@ __global__ void __launch_bounds__(kMlaThreads, 1)
   }
   if (warp < 8) {
     ptx::grow_registers<176>();
-    add_values<T>(params, shared, warp / 4);
+    add_values<Shape>(params, shared, warp / 4);
   } else if (warp < 12) {
     ptx::shrink_registers<80>();
-    make_weights<T>(params, shared);
+    make_weights<Shape>(params, shared);
   } else {
     ptx::shrink_registers<80>();
-    if (warp < 14) Feed<MlaShape<T>, MlaPlan>(params, shared, warp == 12).run();
+    if (warp < 14) return Feed<Shape, MlaPlan>(params, shared, warp == 12).run();
+    if constexpr (Shape::kLands) widen_tiles(params.plan, shared, warp - 14);
   }
 }
 
-template <class T>
+template <class Kv>
 void launch_instance(const Params<MlaPlan>& params, Stream stream) {
-  launch_kernel<mla_kernel<T>>({dim3(params.plan.shares.blocks), kMlaThreads,
-                                params.plan.shared_bytes, params.plan.peers.slots > 0 ? 2 : 1},
-                               params, params.problem.device, stream);
+  launch_kernel<mla_kernel<MlaShape<Kv>>>(
+      {dim3(params.plan.shares.blocks), kMlaThreads, params.plan.shared_bytes,
+       params.plan.peers.slots > 0 ? 2 : 1},
+      params, params.problem.device, stream);
 }
 
 }  // namespace nybble::attn

@@ -19,6 +19,8 @@ struct MlaPlan : FeedPlan {
   /// Has slots, without data, if blocks come in pairs that take the same tiles for different heads.
   RingLayout peers;
 
+  RingLayout landings;  ///< For e4m3: the slots of `tiles`, with other barriers.
+
   static bool suits(const Problem& problem, const GpuInfo& gpu);
   static MlaPlan of(const Problem& problem, const GpuInfo& gpu, bool may_split);
 };

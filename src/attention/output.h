@@ -4,9 +4,9 @@
 #include <cmath>
 
 #include "attention/sequences.h"
-#include "device/quick_math.h"
-#include "formats/narrow.h"
 #include "formats/quad.h"
+#include "numbers/narrow.h"
+#include "numbers/quick_math.h"
 
 namespace nybble::attn {
 

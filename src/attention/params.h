@@ -41,8 +41,8 @@ void launch_instance(const Params<PrefillPlan>& params, Stream stream);
 template <class Kv>
 void launch_instance(const TokenParams& params, Stream stream);
 
-/// Launches the kernel that merges the parts in `store`.
-void launch_merge(const Problem& problem, const Shares& shares, const PartStore& store,
-                  bool overlaps, Stream stream);
+/// Launches the kernel that merges the parts in `store`. A unit's lie `team_size` blocks apart.
+void launch_merge(const Problem& problem, const PartStore& store, int team_size, bool overlaps,
+                  Stream stream);
 
 }  // namespace nybble::attn

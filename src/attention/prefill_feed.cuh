@@ -14,7 +14,8 @@ namespace nybble::attn {
 struct Unit {
   KeyRun run;
   Range rows;
-  Range certain;  ///< Keys that all the rows see.
+  Range certain;         ///< Keys that all the rows see.
+  bool is_part = false;  ///< Whether other blocks have some of its keys.
 
   /// One warpgroup's rows. There may be none.
   __device__ Range rows_of(int group) const {
@@ -55,8 +56,28 @@ __device__ __forceinline__ Unit unit_at(const Problem& problem, const PrefillPla
   const int row = (falls ? row_tiles - 1 - tile : tile) * Shape::kRows;
   const Range unit_rows{row, min(Shape::kRows, rows - row)};
   const int kv_head = section * plan.section_heads.value() + index % plan.section_heads;
-  return {KeyRun::of(sequence, kv_head, problem.keys_of(sequence, unit_rows), Shape::kTileShift),
-          unit_rows, problem.certain_keys_of(sequence, unit_rows)};
+  KeyRun run =
+      KeyRun::of(sequence, kv_head, problem.keys_of(sequence, unit_rows), Shape::kTileShift);
+  // What the sequence's other rows see is as good as zeros, and keeps most tiles whole.
+  if (run.keys.count > 0) run.keys = problem.keys_of(sequence, {0, rows});
+  return {run, unit_rows, problem.certain_keys_of(sequence, unit_rows)};
+}
+
+/// Keeps the block's share of a unit that `blocks` blocks have. Returns whether there is any.
+template <class Shape>
+__device__ __forceinline__ bool keep_part(Unit& unit, int blocks, const PartStore& store) {
+  KeyRun& run = unit.run;
+  const int count = min(blocks, ceil_div(run.tiles, PrefillPlan::kLeastPartTiles));
+  const int index = blockIdx.x % blocks;
+  if (count == 1 || index >= count) return index == 0;
+  if (threadIdx.x % 32 == 0) {
+    store.parts()[blockIdx.x] = {
+        count, index, unit.rows, run.sequence.index, run.sequence.queries.first, run.kv_head};
+  }
+  __syncwarp();
+  run.cut(index, index + 1, count, Shape::kTileShift);
+  unit.is_part = true;
+  return true;
 }
 
 /// Finds the block's units and tells the other warps. Then it calls `function(unit)`.
@@ -74,24 +95,39 @@ __device__ __forceinline__ void find_units(const Params<PrefillPlan>& params,
     __syncwarp();
     ptx::mbarrier_arrive_once(slot.full(), true);
   };
-  if (sequences.has_lengths()) ptx::wait_for_previous_kernel();
+  const auto lane_sequence = [&](int first) {
+    return sequences[min(first + lane, sequences.count - 1)];
+  };
+  const auto units_of = [&](int first, const Sequence& own) -> int64_t {
+    const bool counts = first + lane < sequences.count && problem.rows(own) >= plan.fewest_rows;
+    return counts ? ceil_div(problem.rows(own), Shape::kRows) * problem.kv_heads : 0;
+  };
+  if (sequences.has_lengths() || plan.splits) ptx::wait_for_previous_kernel();
 
-  int index = blockIdx.x;
-  int turn = 2 * (gridDim.x - blockIdx.x) - 1;
+  int unit_blocks = 1;
+  if (plan.splits) {
+    if (lane == 0) params.store.parts()[blockIdx.x].count = 0;
+    unsigned total = 0;
+#pragma unroll 1
+    for (int first = 0; first < sequences.count; first += 32)
+      total = min(total + units_of(first, lane_sequence(first)), int64_t{gridDim.x});
+    unit_blocks = max(gridDim.x / max(__reduce_add_sync(~0U, total), 1U), 1U);
+  }
+  int index = blockIdx.x / unit_blocks;
+  int turn = unit_blocks > 1 ? gridDim.x : 2 * (gridDim.x - blockIdx.x) - 1;
   int64_t so_far = 0;
 #pragma unroll 1
   for (int first = 0; first < sequences.count; first += 32) {
-    const Sequence own = sequences[min(first + lane, sequences.count - 1)];
-    const bool counts = first + lane < sequences.count && problem.rows(own) >= plan.fewest_rows;
-    const int64_t count = counts ? ceil_div(problem.rows(own), Shape::kRows) * problem.kv_heads : 0;
+    const Sequence own = lane_sequence(first);
+    const int64_t count = units_of(first, own);
     const int64_t after = so_far + warp_scan(count);
     so_far = from_lane(after, 31);
 #pragma unroll 1
     for (; index < min(so_far, int64_t{kMaxLength}); index += turn, turn = 2 * gridDim.x - turn) {
       const int source = __ffs(__ballot_sync(~0U, after > index)) - 1;
-      const Unit unit =
-          unit_at<Shape>(problem, plan, from_lane(own, source),
-                         from_lane(static_cast<int>(index - (after - count)), source));
+      Unit unit = unit_at<Shape>(problem, plan, from_lane(own, source),
+                                 from_lane(static_cast<int>(index - (after - count)), source));
+      if (unit_blocks > 1 && !keep_part<Shape>(unit, unit_blocks, params.store)) continue;
       announce(unit);
       function(unit);
     }
@@ -128,11 +164,13 @@ class PrefillFeed {
 
  public:
   __device__ PrefillFeed(const Params<PrefillPlan>& params, ptx::SharedAddress shared)
-      : feed_(kValues ? params.problem.v : params.problem.k,
+      : feed_(shared, kValues ? params.problem.v : params.problem.k,
               kValues ? params.v_copy : params.k_copy, false),
         ring_(RingCursor::all_free(shared, layout(params.plan))),
         to_barrier_(kLands ? params.plan.landings[kValues].barriers - layout(params.plan).barriers
-                           : 0) {}
+                           : 0) {
+    feed_.start();
+  }
 
   __device__ void open(const KeyRun& run, int last_key) {
     feed_.open(run);
@@ -152,7 +190,7 @@ class PrefillFeed {
     return kValues ? plan.values : plan.keys;
   }
 
-  TileFeed<Kv, kKeys, ceil_div<int>(kCols * sizeof(Kv), kSlabRowBytes), !kLands> feed_;
+  TileFeed<Kv, kKeys, kCols * sizeof(Kv), !kLands, kValues ? Edges::kMended : Edges::kAsIs> feed_;
   RingCursor ring_;
   int to_barrier_;
   int page_ = 0;

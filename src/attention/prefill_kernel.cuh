@@ -1,6 +1,8 @@
 // Attention for many queries a sequence, on Hopper.
 //
-//   block       one unit after another: 128 or 192 rows of one KV head, over the keys that they see
+//   block       one unit after another: 128 or 192 rows of one KV head, over the keys that they
+//   see.
+//               Where there are few units, just a part of one's keys.
 //   warpgroup   64 of the rows
 //
 // A warpgroup starts one tile's scores together with the last tile's values, and makes its weights
@@ -8,10 +10,7 @@
 // base is also the one that a causal mask cuts.
 #pragma once
 
-#include <cfloat>
-
 #include "attention/prefill_feed.cuh"
-#include "attention/queries.cuh"
 #include "attention/stash.cuh"
 #include "device/turns.cuh"
 #include "runtime/dispatch.h"
@@ -66,26 +65,6 @@ class PrefillGroup {
   }
 
  private:
-  // Each warp converts its own rows, four at a time. A scale above 0 stays so, which keeps all
-  // warps on one path.
-  __device__ __forceinline__ void convert_queries(RingSlot queries, float (&scales)[2]) const {
-    if (problem_.q_dtype == DType::kFloat16) return;
-    const int lane = threadIdx.x % 32;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int row = lane_row(0) / kWarpRows * kWarpRows + 4 * i + lane / 8;
-      const float factor = convert_query<Shape::kKSlabs, kGroupRows>(
-          DType::kBFloat16, queries.data, row, [&](int col, uint4 eight) {
-            ptx::shared_at<uint4>(queries.data + Slabs{kGroupRows}.offset(row, col)) = eight;
-          });
-      const float own = __shfl_sync(~0U, factor, lane / 4 % 4 * 8);
-      float& scale = scales[i / 2];
-      if (lane / 16 == i % 2) scale = scale > 0 ? fmaxf(scale * own, FLT_MIN) : scale * own;
-    }
-    ptx::fence_async_proxy();
-    ptx::named_barrier(1 + Shape::kGroups + group_, 128);
-  }
-
   __device__ __forceinline__ static void start(Scores& scores, RingSlot queries, RingSlot keys) {
     start_scores<typename Shape::Key, Shape::kD>(scores, queries.data, keys.data);
   }
@@ -142,7 +121,9 @@ class PrefillGroup {
     queries.data = ptx::warp_uniform(queries.data);
     const float scale = problem_.scoring.scale();
     float scales[] = {scale, scale};
-    if constexpr (Shape::kWidensKeys) convert_queries(queries, scales);
+    if (Shape::kWidensKeys && problem_.q_dtype == DType::kBFloat16)
+      convert_queries<Shape::kKSlabs>(DType::kBFloat16, queries.data, scales,
+                                      1 + Shape::kGroups + group_);
     RingSlot keys = keys_.take_full();
     start(scores, queries, keys);
 
@@ -213,6 +194,15 @@ class PrefillGroup {
     if (is_stashed) {
       finish_values(sums);
       stash.add_to(sums, totals);
+    }
+    if (__builtin_expect(ptx::warp_uniform(unit.is_part), false)) {
+      finish_values(sums);
+      values.release();
+      return for_each_row(sums, [&](int r) {
+        const int row = group_ * kGroupRows + lane_row(r);
+        store_part(params_.store, blockIdx.x, row, {0, row < unit.rows.count ? problem_.dv : 0},
+                   sums, r == 0 ? totals[0] : totals[1]);
+      });
     }
     OutputRow rows[2];
 #pragma unroll

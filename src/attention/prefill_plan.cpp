@@ -14,13 +14,16 @@ int64_t least_units(const Problem& problem, PrefillSizes sizes) {
   return ceil_div<int64_t>(problem.tokens * problem.group.value(), sizes.rows()) * problem.kv_heads;
 }
 
-// A block's rows, as if all sequences were as long as the longest. The last round of units leaves
-// half the blocks idle.
-double rows_of_a_block(const Problem& problem, const GpuInfo& gpu, PrefillSizes sizes) {
+// As if all sequences were as long as the longest.
+int64_t even_units(const Problem& problem, PrefillSizes sizes) {
   const int64_t tokens = std::clamp<int64_t>(problem.tokens, 1, problem.max_q_len);
-  const int64_t units = ceil_div<int64_t>(tokens * problem.group.value(), sizes.rows()) *
-                        ceil_div(problem.tokens, tokens) * problem.kv_heads;
-  return (static_cast<double>(units) / gpu.sms + 0.5) * sizes.rows();
+  return ceil_div<int64_t>(tokens * problem.group.value(), sizes.rows()) *
+         ceil_div(problem.tokens, tokens) * problem.kv_heads;
+}
+
+// The last round of units leaves half the blocks idle.
+double rows_of_a_block(const Problem& problem, const GpuInfo& gpu, PrefillSizes sizes) {
+  return (static_cast<double>(even_units(problem, sizes)) / gpu.sms + 0.5) * sizes.rows();
 }
 
 // A third warpgroup hides more of the others' softmax, and shares their keys.
@@ -37,6 +40,26 @@ PrefillSizes sizes_for(const Problem& problem, const GpuInfo& gpu) {
   return time_a_row * rows_of_a_block(problem, gpu, three) < rows_of_a_block(problem, gpu, two)
              ? three
              : two;
+}
+
+// With few units, the longest one is all that counts. The constants are measured on an H100.
+void split_if_quicker(PrefillPlan& plan, const Problem& problem, const GpuInfo& gpu) {
+  PrefillSizes sizes = plan.sizes;
+  const double merge_us = sizes.dv > 128 ? 10 : 5;
+  const double keys = std::min<double>(problem.sequences.kv_room, problem.sequences.window);
+  const double row_us = 3.8e-7 * keys * (sizes.d + sizes.dv);
+  double best = row_us * sizes.rows();
+  for (sizes.groups = 2; sizes.groups <= (sizes.d <= 128 ? 3 : 2); ++sizes.groups) {
+    const int64_t units =
+        problem.sequences.q_starts ? least_units(problem, sizes) : even_units(problem, sizes);
+    const int64_t parts = gpu.sms / std::max<int64_t>(units, 1);
+    if (parts < 2) continue;
+    const double us = row_us * sizes.rows() / static_cast<double>(parts) + merge_us;
+    if (us >= best) continue;
+    best = us;
+    plan.sizes = sizes;
+    plan.splits = true;
+  }
 }
 
 void lay_out(PrefillPlan& plan, const Problem& problem, const GpuInfo& gpu) {
@@ -61,19 +84,19 @@ void lay_out(PrefillPlan& plan, const Problem& problem, const GpuInfo& gpu) {
 
 }  // namespace
 
-// It splits no keys, so a few units with many keys are better left to the decode kernel.
 bool PrefillPlan::suits(const Problem& problem, const GpuInfo& gpu) {
   return gpu.backend == Backend::kHopper && problem.d <= kMaxHeadSize &&
-         problem.max_q_len * problem.group.value() > kMaxUnitRows &&
-         (3 * least_units(problem, {}) >= gpu.sms || problem.sequences.kv_room <= 1024);
+         problem.max_q_len * problem.group.value() > kMaxUnitRows;
 }
 
-PrefillPlan PrefillPlan::of(const Problem& problem, const GpuInfo& gpu, int fewest_rows) {
+PrefillPlan PrefillPlan::of(const Problem& problem, const GpuInfo& gpu, int fewest_rows,
+                            bool may_split) {
   PrefillPlan plan;
   plan.sizes = sizes_for(problem, gpu);
+  if (may_split) split_if_quicker(plan, problem, gpu);
   const int64_t most_units =
       least_units(problem, plan.sizes) + int64_t{problem.sequences.count - 1} * problem.kv_heads;
-  plan.blocks = static_cast<int>(std::min<int64_t>(gpu.sms, most_units));
+  plan.blocks = plan.splits ? gpu.sms : static_cast<int>(std::min<int64_t>(gpu.sms, most_units));
   plan.fewest_rows = fewest_rows;
 
   const Sequences& sequences = problem.sequences;

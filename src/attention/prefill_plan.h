@@ -23,11 +23,16 @@ struct PrefillSizes {
 };
 
 struct PrefillPlan {
-  static constexpr int kUnitBytes = 64;
+  static constexpr int kUnitBytes = 80;
+  static constexpr int kLeastPartTiles = 2;
 
   PrefillSizes sizes;
   int blocks = 0;
   int fewest_rows = 0;  ///< Sequences with fewer are left to the decode kernel.
+
+  /// Whether blocks share a unit's keys if there are at least two for each. A second kernel then
+  /// merges their parts (shares.h).
+  bool splits = false;
 
   /// A section is some KV heads of one sequence, whose keys and values L2 can hold.
   Divisor section_heads;
@@ -43,7 +48,8 @@ struct PrefillPlan {
   int shared_bytes() const { return units.end(); }
 
   static bool suits(const Problem& problem, const GpuInfo& gpu);
-  static PrefillPlan of(const Problem& problem, const GpuInfo& gpu, int fewest_rows);
+  static PrefillPlan of(const Problem& problem, const GpuInfo& gpu, int fewest_rows,
+                        bool may_split);
 };
 
 }  // namespace nybble::attn

@@ -33,7 +33,7 @@ class ShareFinder {
       later += entry_of(first, later_.add(read(first))).length();
     int64_t after = warp_scan(entry.length());
     const int64_t total = from_lane(after, 31) + (count > 32 ? from_lane(warp_scan(later), 31) : 0);
-    stretch_ = ceil_div(total, shares_.teams);
+    stretch_ = max(ceil_div(total, shares_.teams), int64_t{shares_.least_stretch});
     begin_ = team_ * stretch_;
 
 #pragma unroll 1
@@ -132,8 +132,8 @@ class ShareFinder {
                 entry.sequence.queries.first,
                 piece.run.kv_head};
         piece.place = 2 * blockIdx.x + (part.index == 0 ? 1 : 0);
-        cut(piece.run, max(begin_ - start, int64_t{0}), min(end - start, int64_t{entry.tiles}),
-            entry.tiles);
+        piece.run.cut(max(begin_ - start, int64_t{0}), min(end - start, int64_t{entry.tiles}),
+                      entry.tiles, shares_.tile_shift);
       }
       if (!visit(piece, part)) return false;
     }
@@ -152,17 +152,6 @@ class ShareFinder {
     const int kv_head =
         step % shares_.head_groups * shares_.team_heads.value() + member_ % shares_.team_heads;
     return {KeyRun::of(entry.sequence, kv_head, keys, shares_.tile_shift), rows};
-  }
-
-  // Keeps the part of a run from `from / whole` to `to / whole`.
-  __device__ __forceinline__ void cut(KeyRun& run, int64_t from, int64_t to, int whole) const {
-    if (run.tiles != whole) {
-      from = from * run.tiles / whole;
-      to = to * run.tiles / whole;
-    }
-    run.first_key += static_cast<int>(from) << shares_.tile_shift;
-    run.tiles = max(static_cast<int>(to - from), 1);
-    if (from == to) run.keys.count = 0;
   }
 
   const Problem& problem_;

@@ -14,8 +14,8 @@ namespace nybble::attn {
 
 inline constexpr int kMaxUnitRows = 64;
 
-/// Tells the second kernel about a part. A block has two: one that starts inside its unit, and one
-/// that starts with its unit and ends inside it.
+/// Tells the second kernel about a part. A decode kernel's block has two: one that starts inside
+/// its unit, and one that starts with its unit and ends inside it. The prefill kernel's has one.
 struct alignas(16) Part {
   int count = 0;  ///< The parts of its unit, or 0 if the block has no such part.
   int index = 0;
@@ -36,6 +36,7 @@ struct Shares {
   int tile_shift = 0;       ///< log2 of the keys in a tile.
   int most_rows = INT_MAX;  ///< Sequences with more are left to the prefill kernel.
   bool splits = false;      ///< Whether units may be cut. If not, they go with their first tile.
+  int least_stretch = 1;    ///< In tiles.
 
   NYBBLE_HD int tile_keys() const { return 1 << tile_shift; }
 
@@ -47,6 +48,7 @@ struct Shares {
 struct PartStore {
   char* data = nullptr;
   int places = 0;
+  int block_places = 0;
   int rows = 0;
   int cols = 0;
 
@@ -72,10 +74,12 @@ struct PartStore {
     if (col == 0) put(place, row, part.weights);
   }
 
-  __device__ Partial get(int place, int row, int col) const {
-    const float2 two = __ldcg(reinterpret_cast<const float2*>(weights(place, row)));
-    const float4 four = __ldcg(reinterpret_cast<const float4*>(sums(place, row) + col));
-    return {{two.x, two.y}, {four.x, four.y, four.z, four.w}};
+  /// A part without keys, unless it is `wanted`.
+  __device__ Partial get(int place, int row, int col, bool wanted) const {
+    auto words = std::bit_cast<std::array<uint32_t, 6>>(Partial{});
+    ptx::load_if<8>(&words[0], weights(place, row), wanted);
+    ptx::load_if<16>(&words[2], sums(place, row) + col, wanted);
+    return std::bit_cast<Partial>(words);
   }
 #endif
 
@@ -86,7 +90,7 @@ struct PartStore {
 /// No plan needs more.
 inline int64_t workspace_bytes(int dv, const GpuInfo& gpu) {
   // Two blocks share an SM only with fewer rows or columns than one can have.
-  return PartStore{nullptr, 4 * gpu.sms, dv > 128 ? kMaxUnitRows / 2 : kMaxUnitRows, dv}.bytes();
+  return PartStore{nullptr, 4 * gpu.sms, 2, dv > 128 ? kMaxUnitRows / 2 : kMaxUnitRows, dv}.bytes();
 }
 
 }  // namespace nybble::attn

@@ -4,7 +4,7 @@
 
 #include "device/ring.cuh"
 #include "device/slabs.h"
-#include "formats/narrow.h"
+#include "numbers/narrow.h"
 
 namespace nybble::attn {
 
@@ -35,7 +35,10 @@ class TileConverter {
     if constexpr (sizeof(T) == 1) {
       transpose(slot.data);
     } else {
-      widen(slot.data + first_key_ * kSlabRowBytes);
+      constexpr int kWide = kCols == 192 ? 128 : kCols;  // A row's lanes are a power of two.
+      const ptx::SharedAddress rows = slot.data + first_key_ * kSlabRowBytes;
+      widen<kWide>(rows);
+      if constexpr (kWide < kCols) widen<kCols - kWide>(rows + kWide / kSlabCols * kSlabBytes);
     }
     ptx::fence_async_proxy();
     ptx::mbarrier_arrive(slot.full() + to_ring_);
@@ -43,8 +46,9 @@ class TileConverter {
 
  private:
   // Whole rows are read before they are overwritten. A lane takes eight values at a time.
+  template <int kWide>
   __device__ __forceinline__ static void widen(ptx::SharedAddress rows) {
-    constexpr int kRowLanes = kCols / 8;
+    constexpr int kRowLanes = kWide / 8;
     constexpr int kTurns = 8;
     constexpr int kRows = kTurns * 32 / kRowLanes;
     static_assert(kOwnKeys % kRows == 0);
@@ -59,7 +63,8 @@ class TileConverter {
       uint2 eights[kTurns];
 #pragma unroll
       for (int i = 0; i < kTurns; ++i)
-        eights[i] = ptx::shared_at<uint2>(rows + kLanding + offset(i, lane % kRowLanes * 8));
+        eights[i] = ptx::shared_at<uint2>(rows + kLandingOffset<kKeys, kWide> +
+                                          offset(i, lane % kRowLanes * 8));
       __syncwarp();
 #pragma unroll
       for (int i = 0; i < kTurns; ++i)

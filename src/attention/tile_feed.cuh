@@ -1,7 +1,7 @@
 // Copies tiles of keys or values to shared memory. Used by a whole warp.
 //
-// A whole tile goes by tensor copies where there are any. The lanes copy every other tile, and put
-// zeros for the keys that are not wanted: unused slots may hold NaN, which no weight would cancel.
+// Tiles go by tensor copies where there are any, and otherwise the lanes copy them. Values that are
+// not wanted become zeros: unused slots may hold NaN, which no weight would cancel.
 #pragma once
 
 #include <cuda/std/optional>
@@ -39,16 +39,36 @@ struct KeyRun {
     return {sequence, kv_head, keys, keys.first >> tile_shift << tile_shift,
             tiles_of(keys, tile_shift)};
   }
+
+  /// Keeps the part from `from / whole` to `to / whole`.
+  __device__ __forceinline__ void cut(int64_t from, int64_t to, int whole, int tile_shift) {
+    if (tiles != whole) {
+      from = from * tiles / whole;
+      to = to * tiles / whole;
+    }
+    first_key += static_cast<int>(from) << tile_shift;
+    tiles = max(static_cast<int>(to - from), 1);
+    if (from == to) keys.count = 0;
+  }
 };
 
-/// A tile fills kSlots of a ring, kSlabs each. Each of the warp's lanes arrives once on a slot's
-/// barrier.
-template <class Kv, int kKeys, int kSlabs, bool kForWgmma, int kSlots = 1>
+/// How a tile is copied if only some of its keys are wanted.
+enum class Edges {
+  kByLanes,  ///< Which is slow to start, but never waits.
+  kAsIs,     ///< For keys, whose scores a mask replaces.
+  kMended,   ///< The warp waits for a tensor copy, and clears the other rows. One warp a block may.
+};
+
+/// A tile fills kSlots of a ring, each with kRowBytes of every row. Each of the warp's lanes
+/// arrives once on a slot's barrier.
+template <class Kv, int kKeys, int kRowBytes, bool kForWgmma, Edges kEdges, int kSlots = 1>
 class TileFeed {
+  static constexpr int kSlabs = ceil_div(kRowBytes, kSlabRowBytes);
   static constexpr int kSlabBytes = kKeys * kSlabRowBytes;
 
  public:
-  __device__ TileFeed(const Cache& cache, const TileCopy& copy, bool reads_once)
+  __device__ TileFeed(ptx::SharedAddress shared, const Cache& cache, const TileCopy& copy,
+                      bool reads_once)
       : cache_(cache),
         copy_(copy),
         map_(copy.has_map ? &copy.map : nullptr),
@@ -56,10 +76,20 @@ class TileFeed {
         pages_(ptx::pinned(cache.pages)),
         page_shift_(ptx::pinned(cache.page_shift)),
         outer_mask_(ptx::pinned(cache.heads.outer_stride == 0 ? 0 : -1)),
-        policy_(ptx::l2_policy(reads_once)) {
+        policy_(ptx::l2_policy(reads_once)),
+        landed_(shared + kBarrierAreaBytes - sizeof(uint64_t)) {
 #if __CUDA_ARCH__ == 900
     if (map_ != nullptr) ptx::prefetch_tensor_map(map_);
 #endif
+  }
+
+  /// Must come before the first copy.
+  __device__ void start() const {
+    if constexpr (kEdges == Edges::kMended) {
+      if (lane() == 0) ptx::mbarrier_init(landed_, 32);
+      ptx::fence_async_proxy();
+      __syncwarp();
+    }
   }
 
   /// Makes the two blocks of a cluster, which must take the same tiles, share their tensor copies.
@@ -77,16 +107,17 @@ class TileFeed {
     return page_of(run, first_key + min(row_, kKeys - 1));
   }
 
-  /// Copies a run's tiles to `offset` in a ring's slots. `page` is for the first.
+  /// Copies a run's tiles to a ring's slots, or to where `offsets` moves them. `page` is for the
+  /// first.
   __device__ __forceinline__ void copy_run(const KeyRun& run, int tiles, int page, RingCursor& ring,
-                                           int offset) {
+                                           RingSlot offsets) {
 #pragma unroll 1
     for (int key = run.first_key; tiles > 0; --tiles, key += kKeys) {
       const int next_page = look_up(run, key + kKeys);
 #pragma unroll 1
-      for (int byte = 0; byte < kSlots * kSlabs * kSlabRowBytes; byte += kSlabs * kSlabRowBytes) {
+      for (int byte = 0; byte < kSlots * kRowBytes; byte += kRowBytes) {
         const RingSlot slot = ring.take_released();
-        copy(run, key, byte, page, slot.data + offset, slot.full());
+        copy(run, key, byte, page, slot.data + offsets.data, slot.full() + offsets.barriers);
       }
       if constexpr (kSlots > 1) {
         if (peers_ && blockIdx.x % 2 == 1 && tiles > 1) prefetch(run, key + kKeys, next_page);
@@ -99,10 +130,10 @@ class TileFeed {
   __device__ __forceinline__ void prefetch(const KeyRun& run, int first_key, int page) const {
 #if __CUDA_ARCH__ == 900
     if (!__all_sync(~0U, suits_box(page) && first_key <= run.keys.last())) return;
-    for_each_box<kSlots * kSlabs>(run, first_key, 0, page,
-                                  [&](int /*slab*/, const int32_t(&corner)[4]) {
-                                    ptx::prefetch_tensor(map_, corner, policy_);
-                                  });
+    for_each_box<ceil_div(kSlots * kRowBytes, kSlabRowBytes)>(
+        run, first_key, 0, page, [&](int /*slab*/, const int32_t(&corner)[4]) {
+          ptx::prefetch_tensor(map_, corner, policy_);
+        });
 #endif
   }
 
@@ -110,17 +141,25 @@ class TileFeed {
   __device__ __forceinline__ void copy(const KeyRun& run, int first_key, int first_byte, int page,
                                        ptx::SharedAddress tile, ptx::SharedAddress barrier) {
 #if __CUDA_ARCH__ == 900
-    if (__all_sync(~0U, suits_box(page) && first_key >= run.keys.first &&
-                            first_key + kKeys - 1 <= run.keys.last())) {
-      ptx::mbarrier_expect(barrier, lane() == 0 ? kSlabs * kSlabBytes : 0);
+    const bool is_whole = first_key >= run.keys.first && first_key + kKeys - 1 <= run.keys.last();
+    if (__all_sync(
+            ~0U, suits_box(page) && (kEdges == Edges::kByLanes ? is_whole : run.keys.count > 0))) {
+      const bool is_edge = kEdges == Edges::kMended && __any_sync(~0U, !is_whole);
+      const ptx::SharedAddress signal = is_edge ? landed_ : barrier;
+      ptx::mbarrier_expect(signal, lane() == 0 ? kSlabs * kSlabBytes : 0);
       if constexpr (kSlots > 1) {
-        if (peers_) return copy_for_both(run, first_key, first_byte, page, tile, barrier);
+        if (peers_ && !is_edge)
+          return copy_for_both(run, first_key, first_byte, page, tile, barrier);
       }
       for_each_box<kSlabs>(run, first_key, first_byte, page,
                            [&](int slab, const int32_t(&corner)[4]) {
                              ptx::cp_async_tensor(tile + slab * kSlabBytes + row_ * kSlabRowBytes,
-                                                  map_, corner, barrier, policy_);
+                                                  map_, corner, signal, policy_);
                            });
+      if (is_edge) {
+        mend(tile, {run.keys.first - first_key, run.keys.count});
+        ptx::mbarrier_arrive(barrier);
+      }
       return;
     }
 #endif
@@ -141,6 +180,23 @@ class TileFeed {
   }
 
  private:
+  // `wanted` counts from the tile's first row. Eight lanes clear a row's part of each slab.
+  __device__ __forceinline__ void mend(ptx::SharedAddress tile, Range wanted) {
+    ptx::mbarrier_wait(landed_, landed_phase_);
+    landed_phase_ ^= 1;
+#pragma unroll 2
+    for (int row = (wanted.first > 0 ? 0 : wanted.last() & ~3) + lane() / 8; row < kKeys;
+         row += 4) {
+      if (row >= wanted.first && row <= wanted.last()) continue;
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab)
+        ptx::shared_at<uint4>(tile + slab * kSlabBytes + row * kSlabRowBytes +
+                              lane() % 8 * 16) = {};
+    }
+    ptx::fence_async_proxy();
+    __syncwarp();
+  }
+
   // The second block says that its slot is free and expects the bytes. The first copies for both.
   // That leaves the second free to bring the next tile into L2.
   __device__ __forceinline__ void copy_for_both(const KeyRun& run, int first_key, int first_byte,
@@ -192,6 +248,8 @@ class TileFeed {
   int page_shift_;
   int outer_mask_;
   uint64_t policy_;
+  ptx::SharedAddress landed_;  // The barrier for tiles that are to be mended.
+  uint32_t landed_phase_ = 0;
   const int32_t* table_ = nullptr;
   cuda::std::optional<RingCursor> peers_;
 };

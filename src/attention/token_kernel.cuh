@@ -13,8 +13,8 @@
 #include "attention/tile_feed.cuh"
 #include "attention/warp_sums.cuh"
 #include "device/constants.cuh"
+#include "device/team.cuh"
 #include "runtime/dispatch.h"
-#include "runtime/team.cuh"
 
 namespace nybble::attn {
 
@@ -70,7 +70,7 @@ __device__ __forceinline__ void prepare_heads(const TokenBlock<Shape>& block) {
   }
 
   const auto& job = static_cast<const Append&>(block.params.append);
-  const ThreadTeam team(Shape::kD / 8, nullptr, 0);
+  const ThreadTeam team(Shape::kD / 8);
   const auto head_of = [&](int row) {
     return row < block.rows ? block.kv_head * block.rows + row
                             : job.sets[1 + (row > block.rows)].first + block.kv_head;

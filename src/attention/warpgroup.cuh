@@ -2,9 +2,11 @@
 // (softmax.cuh).
 #pragma once
 
+#include "attention/queries.cuh"
 #include "attention/shares.h"
 #include "attention/softmax.cuh"
 #include "device/slabs.h"
+#include "ptx/sync.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace nybble::attn {
@@ -15,6 +17,29 @@ inline constexpr int kGroupSlabBytes = kGroupRows * kSlabRowBytes;
 /// The lane's row r, within its warpgroup.
 __device__ inline int lane_row(int r) {
   return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + 8 * r;
+}
+
+/// Makes a warpgroup's queries fp16 in place, and folds what they are then worth into the scales of
+/// the lane's rows. A scale above 0 stays so, which keeps all warps on one path.
+template <int kSlabs>
+__device__ __forceinline__ void convert_queries(DType dtype, ptx::SharedAddress queries,
+                                                float (&scales)[2], int barrier) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll(kSlabs > 4 ? 1 : 4)
+  for (int i = 0; i < 4; ++i) {
+    const int row = lane_row(0) / 16 * 16 + 4 * i + lane / 8;
+    const float factor =
+        convert_query<kSlabs, kGroupRows>(dtype, queries, row, [&](int col, uint4 eight) {
+          ptx::shared_at<uint4>(queries + Slabs{kGroupRows}.offset(row, col)) = eight;
+        });
+    const float own = __shfl_sync(~0U, factor, lane / 4 % 4 * 8);
+    for (int r = 0; r < 2; ++r) {
+      float& scale = scales[r];
+      if (2 * r + lane / 16 == i) scale = scale > 0 ? fmaxf(scale * own, FLT_MIN) : scale * own;
+    }
+  }
+  ptx::fence_async_proxy();
+  ptx::named_barrier(barrier, 128);
 }
 
 /// Starts the products of kCols of a warpgroup's queries with a tile of keys, as one group. With
@@ -86,6 +111,15 @@ class LaneQuad {
   unsigned t_;
   float factor_;
 };
+
+/// Leaves some columns of the lane's row 0 for the kernel that merges parts.
+template <int kCount>
+__device__ __forceinline__ void store_part(const PartStore& store, int place, int row, Range cols,
+                                           const float (&sums)[kCount], RowTotals totals) {
+  LaneQuad(totals.unit)
+      .store(reinterpret_cast<Float32*>(store.sums(place, row)) + cols.first, sums, cols.count);
+  store.put(place, row, totals.weights);
+}
 
 /// Where one of a lane's rows of sums goes, as a query's results from `first_col` on.
 class OutputRow {

@@ -10,7 +10,7 @@
 #pragma once
 
 #include "formats/layout.h"
-#include "formats/number.h"
+#include "numbers/number.h"
 #include "ptx/mma.cuh"
 #include "ptx/shared.cuh"
 

@@ -7,8 +7,8 @@
 
 #include "formats/cell.h"
 #include "formats/layout.h"
-#include "formats/number.h"
 #include "formats/quantizer.h"
+#include "numbers/number.h"
 
 namespace nybble {
 

@@ -1,7 +1,7 @@
 // Four adjacent values of an 8-, 16- or 32-bit format, in whole registers.
 #pragma once
 
-#include "formats/number.h"
+#include "numbers/number.h"
 #include "ptx/global.h"
 
 namespace nybble {

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "formats/block.h"
-#include "formats/narrow.h"
+#include "numbers/narrow.h"
 
 namespace nybble {
 

@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "device/quick_math.h"
+#include "numbers/quick_math.h"
 #include "nybble/linear.h"
 #include "runtime/host_device.h"
 

@@ -140,7 +140,10 @@ struct BatchBlock {
 
   /// Tells the producers of a slot of the ring that this warp has read it.
   __device__ __forceinline__ void release(RingSlot slot, bool wanted = true) const {
-    if constexpr (Shape::kMayPair) {
+    if constexpr (Shape::kMayPair && ptx::kArrival > 1) {
+      slot.release(wanted);
+      ptx::arrive_at_block(1 - side, slot.empty(), wanted && is_paired() && lane == 0);
+    } else if constexpr (Shape::kMayPair) {
       __syncwarp();
       ptx::arrive_at_block(told_block, slot.empty(), wanted && told_block >= 0);
     } else {

@@ -15,7 +15,8 @@ std::optional<BlasPlan> make_blas_plan(const WeightForm& weight, int64_t m, cons
   }
   // Up to 64 tokens, nybble's own kernels are never slower where they can copy the weight.
   const float stream = weights * (m <= 64 && weight.is_direct ? 3 : 2.3F) / kMemoryBytesPerUs;
-  return BlasPlan{3 + std::max(stream, weights * 2 * tokens / 800e6F)};
+  const float flops_per_us = (weight.n | weight.k) % 8 == 0 ? 800e6F : 90e6F;
+  return BlasPlan{3 + std::max(stream, weights * 2 * tokens / flops_per_us)};
 }
 
 }  // namespace nybble::gemm

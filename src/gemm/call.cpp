@@ -4,6 +4,7 @@
 
 #include "gemm/cpu.h"
 #include "gemm/launch.h"
+#include "gemm/padded_out.h"
 #include "gemm/x_quantizer.h"
 #include "layers/vector.h"
 #include "runtime/blas.h"
@@ -105,6 +106,19 @@ class GpuCall {
   }
 
   void run() {
+    const PaddedOut padded(problem_, gpu_, workspace_, staged_row_bytes(problem_), stream_);
+    if (forced_ || !padded.pays()) return run_in_place();
+    padded.run([&](const Problem& part, std::span<char> rest) {
+      GpuCall call = *this;
+      call.problem_ = part;
+      call.workspace_ = rest;
+      call.gpu_.has_blas = false;
+      call.run_in_place();
+    });
+  }
+
+ private:
+  void run_in_place() {
     const Plan plan = forced_ ? *forced_ : plan_for(problem_.m, workspace_);
     if (!std::holds_alternative<BlasPlan>(plan)) return run_kernels(plan);
     const int64_t done = run_blas(problem_, workspace_, stream_);
@@ -115,7 +129,6 @@ class GpuCall {
     run_kernels(plan_for(problem_.m, workspace_));
   }
 
- private:
   void force(const LinearTuning& tuning) {
     const auto plans = all_plans(problem_.weight, problem_.m, gpu_);
     check_tuning(tuning, plans.size());
@@ -205,6 +218,7 @@ int64_t workspace_bytes(const Problem& problem) {
       const GpuInfo gpu = gpu_for(problem.weight, 0);
       bytes +=
           gpu.has_blas ? kMaxWorkspaceBytes : most_needed_bytes(problem.weight, problem.m, gpu);
+      bytes += PaddedOut::most_bytes(problem, gpu);
     }
   }
   return std::min(bytes, workspace_limit(problem));

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "formats/number.h"
+#include "numbers/number.h"
 #include "runtime/cpu_vectors.h"
 #include "runtime/dispatch.h"
 
@@ -138,7 +138,8 @@ void run_job(const Problem& problem, Range tiles, int64_t first_token) {
     constexpr int kBits = decltype(bits)::value;
     if (has_wide_vectors()) {
       dispatch<1, 2, 3, kJobTokens>(count, [&](auto tokens) {
-        run_wide<Job<T, kBits, decltype(tokens)::value>>(problem, tiles, first_token);
+        call_wide(
+            [&] { Job<T, kBits, decltype(tokens)::value>(problem, tiles, first_token).run(); });
       });
     } else {
       for (int i = 0; i < count; ++i) Job<T, kBits, 1>(problem, tiles, first_token + i).run();

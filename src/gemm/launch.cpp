@@ -1,7 +1,7 @@
 #include "gemm/launch.h"
 
-#include "formats/number.h"
 #include "gemm/params.h"
+#include "numbers/number.h"
 #include "runtime/cuda.h"
 
 namespace nybble::gemm {

@@ -14,7 +14,7 @@ void linear(const TensorView& x, const LinearWeight& weight, const MutableTensor
   const auto& [norm, epsilon, scratch] = *options.norm;
   gemm::Problem normed = problem;
   normed.x = gemm::make_product(scratch, weight).x;
-  rms_norm(x, norm, epsilon, scratch, stream);
+  rms_norm(x, norm, epsilon, scratch, std::nullopt, stream);
   gemm::run(normed, options.tuning, workspace, stream);
 }
 

@@ -1,8 +1,8 @@
 // From the sums of 8-bit products to real values: the epilogue's first step.
 #pragma once
 
-#include "formats/narrow.h"
 #include "gemm/rows.h"
+#include "numbers/narrow.h"
 
 namespace nybble::gemm {
 

@@ -1,5 +1,6 @@
 #include "layers/append.h"
 
+#include "device/for_each_team.h"
 #include "nybble/decoder.h"
 
 namespace nybble {

@@ -38,7 +38,6 @@ struct AppendHeads {
 template <class T>
 struct Append : AppendHeads {
   static constexpr int kRegisters = 64;
-  static constexpr int kScratchWords = 0;
   using Four = Vector<T, 4>;
 
   template <class Team>

@@ -1,5 +1,6 @@
 #include "layers/norm.h"
 
+#include "device/for_each_team.h"
 #include "nybble/decoder.h"
 #include "nybble/linear.h"
 #include "runtime/dispatch.h"
@@ -17,16 +18,24 @@ void layers::check_norm(const Checker& check, const TensorView& x, const TensorV
 }
 
 void rms_norm(const TensorView& x, const TensorView& weight, float epsilon,
-              const MutableTensorView& out, Stream stream) {
-  layers::check_norm(Checker("rms_norm"), x, weight, epsilon, out);
+              const MutableTensorView& out, const std::optional<TensorView>& residual,
+              Stream stream) {
+  constexpr Checker kCheck("rms_norm");
+  layers::check_norm(kCheck, x, weight, epsilon, out);
+  if (residual) {
+    kCheck.rows("residual", *residual, Shape(x), {x.dtype}, x.device);
+    kCheck.disjoint("out", out, "residual", *residual);
+  }
   const int64_t m = x.shape[0];
   const auto k = static_cast<int>(x.shape[1]);
-  const int width = layers::has_vector_rows({x, weight, out}) ? layers::kRowWidth : 1;
+  const int width = layers::has_vector_rows({x, weight, out, residual}) ? layers::kRowWidth : 1;
   const int threads = std::min(static_cast<int>(std::bit_ceil(ceil_div(k / width + 0U, 4))), 256);
-  const layers::NormRows rows{x, weight.data, out, epsilon};
+  const layers::NormRows rows{x, weight.data, out, epsilon, residual.value_or(TensorView{})};
   dispatch<1, layers::kRowWidth>(width, [&](auto chosen) {
     dispatch_float(x.dtype, [&]<class T>() {
-      for_each_team(x.device, stream, m, threads, layers::Norm<T, decltype(chosen)::value>{rows});
+      constexpr int kWidth = decltype(chosen)::value;
+      residual ? for_each_team(x.device, stream, m, threads, layers::Norm<T, kWidth, true>{rows})
+               : for_each_team(x.device, stream, m, threads, layers::Norm<T, kWidth, false>{rows});
     });
   });
 }

@@ -1,10 +1,10 @@
 // `rms_norm`, on either kind of device.
 #pragma once
 
+#include "device/team.h"
 #include "layers/vector.h"
 #include "ptx/global.h"
 #include "runtime/check.h"
-#include "runtime/team.h"
 
 namespace nybble::layers {
 
@@ -17,11 +17,12 @@ NYBBLE_HD float inverse_rms(float squares, int count, float epsilon) {
 #endif
 }
 
-template <class Values>
+template <class Values, class... Added>
 NYBBLE_HD void store_normed(void* target, int index, const Values& values, float factor,
-                            const Values& weights) {
+                            const Values& weights, const Added&... added) {
   float results[std::tuple_size_v<typename Values::Elements>];
-  for (int i = 0; i < std::ssize(results); ++i) results[i] = values[i] * factor * weights[i];
+  for (int i = 0; i < std::ssize(results); ++i)
+    results[i] = ((values[i] * factor * weights[i]) + ... + added[i]);
   Values::store(target, index, results);
 }
 
@@ -39,13 +40,13 @@ struct NormRows {
   const void* weight = nullptr;
   MutableTensorView out;
   float epsilon = 0;
+  TensorView residual;  ///< With kAdds.
 };
 
 /// A team takes a row. A member holds its first few vectors, and reads any others twice.
-template <class T, int kWidth>
+template <class T, int kWidth, bool kAdds>
 struct Norm : NormRows {
-  static constexpr int kRegisters = 64;
-  static constexpr int kScratchWords = 0;
+  static constexpr int kRegisters = kAdds ? 80 : 64;
   static constexpr int kHeld = sizeof(T) == 2 ? 4 : 2;
   using Values = Vector<T, kWidth>;
 
@@ -61,10 +62,15 @@ struct Norm : NormRows {
     void* target = address_of(out, token);
     const int vectors = static_cast<int>(x.shape[1]) / kWidth;
     const auto own = [&](int turn) { return team.rank() + turn * team.size(); };
+    const auto residual_at = [&](int index) {
+      return kAdds ? Values::at(address_of(residual, token), index) : Values{};
+    };
+    Values residuals[kHeld];
     Values values[kHeld];
     Values weights[kHeld];
     for (int i = 0; i < kHeld; ++i) values[i] = Values::at(row, smaller(own(i), vectors - 1));
     for (int i = 0; i < kHeld; ++i) weights[i] = Values::at(weight, smaller(own(i), vectors - 1));
+    for (int i = 0; i < kHeld; ++i) residuals[i] = residual_at(smaller(own(i), vectors - 1));
 
     float squares = 0;
     for (int i = 0; i < kHeld; ++i) squares += own(i) < vectors ? values[i].squares() : 0;
@@ -72,13 +78,17 @@ struct Norm : NormRows {
     for (int i = own(kHeld); i < vectors; i += team.size()) squares += Values::at(row, i).squares();
     const float factor = inverse_rms(team.reduce(squares, Plus{}), vectors * kWidth, epsilon);
 
+    const auto store = [&](int index, const Values& x, const Values& scales, const Values& added) {
+      kAdds ? store_normed(target, index, x, factor, scales, added)
+            : store_normed(target, index, x, factor, scales);
+    };
     NYBBLE_UNROLL
     for (int i = 0; i < kHeld; ++i) {
-      if (own(i) < vectors) store_normed(target, own(i), values[i], factor, weights[i]);
+      if (own(i) < vectors) store(own(i), values[i], weights[i], residuals[i]);
     }
     NYBBLE_UNROLL_BY(1)
     for (int i = own(kHeld); i < vectors; i += team.size())
-      store_normed(target, i, Values::at(row, i), factor, Values::at(weight, i));
+      store(i, Values::at(row, i), Values::at(weight, i), residual_at(i));
   }
 };
 

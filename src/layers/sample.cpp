@@ -4,9 +4,36 @@
 
 #include "nybble/linear.h"
 #include "runtime/check.h"
-#include "runtime/dispatch.h"
+#include "runtime/cpu_vectors.h"
+#include "runtime/gpu.h"
 
 namespace nybble {
+namespace layers {
+namespace {
+
+struct SoloSampler : SoloTeam {
+  template <class Fill>
+  static Crossing find_crossing(uint32_t wanted, const Fill& fill) {
+    std::array<uint32_t, kDigits> amounts{};
+    fill([&](uint32_t digit, uint32_t amount) { amounts[digit] += amount; });
+    Crossing crossing{kDigits - 1, 0};
+    while (crossing.digit > 0 && crossing.above + amounts[crossing.digit] < wanted)
+      crossing.above += amounts[crossing.digit--];
+    return crossing;
+  }
+};
+
+void sample_on_cpu(const SampleRows& rows) {
+  const int64_t count = rows.logits.shape[0];
+  dispatch_sampler(rows, [&]<class T, int kWidth>() {
+#pragma omp parallel for schedule(static) if (count > 1)
+    for (int64_t row = 0; row < count; ++row)
+      run_fastest<RowSampler<T, kWidth, SoloSampler>>(rows, SoloSampler{}, row);
+  });
+}
+
+}  // namespace
+}  // namespace layers
 
 void sample(const TensorView& logits, const MutableTensorView& tokens, const SampleOptions& options,
             Stream stream) {
@@ -37,13 +64,11 @@ void sample(const TensorView& logits, const MutableTensorView& tokens, const Sam
                                 std::min(kLog2E / temperature, FLT_MAX),
                                 static_cast<uint32_t>(top_k < logits.shape[1] ? top_k : 0),
                                 top_p};
-  const int width = layers::has_vector_rows({logits, marks}) ? layers::kRowWidth : 1;
-  dispatch<1, layers::kRowWidth>(width, [&](auto chosen) {
-    dispatch_float(logits.dtype, [&]<class T>() {
-      for_each_team(device, stream, logits.shape[0], 1024,
-                    layers::Sample<T, decltype(chosen)::value>{rows});
-    });
-  });
+  if (logits.shape[0] == 0) return;
+  if constexpr (kBuiltWithCuda) {
+    if (device.is_cuda()) return layers::launch_sample(rows, stream);
+  }
+  layers::sample_on_cpu(rows);
 }
 
 }  // namespace nybble

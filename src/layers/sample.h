@@ -1,14 +1,15 @@
-// `sample`, on either kind of device. A team takes one row.
+// `sample`, on either kind of device. A team (device/team.h) takes one row.
 //
 // Nothing is sorted. Top-k and top-p each find the lowest score that they keep, some bits at a
 // time, from histograms. Those hold integers, whose sums do not depend on the order of the
 // additions.
 #pragma once
 
-#include "device/quick_math.h"
+#include "device/team.h"
 #include "layers/vector.h"
+#include "numbers/quick_math.h"
 #include "nybble/decoder.h"
-#include "runtime/team.h"
+#include "runtime/dispatch.h"
 
 namespace nybble::layers {
 
@@ -26,6 +27,13 @@ struct SampleRows {
 
 inline constexpr int kDigitBits = 11;
 inline constexpr int kDigits = 1 << kDigitBits;
+
+/// What a team's `find_crossing(wanted, fill)` gives. Each member's `fill(add)` calls `add(digit,
+/// amount)`, and the amounts are then summed from the largest digit down.
+struct Crossing {
+  uint32_t digit;  ///< At which they reach `wanted`, or else 0.
+  uint32_t above;  ///< The sum before it.
+};
 
 /// Integers in the order of the floats, with NaN last.
 NYBBLE_HD uint32_t key_of(float score) {
@@ -70,6 +78,12 @@ class RowSampler {
   NYBBLE_HD RowSampler(const SampleRows& job, const Team& team, int64_t row)
       : job_(job), team_(team), row_(row) {}
 
+  NYBBLE_HD void run() {
+    const int token = pick();
+    if (team_.rank() == 0) *static_cast<int32_t*>(address_of(job_.tokens, row_)) = token;
+  }
+
+ private:
   NYBBLE_HD int pick() {
     Winner best_vector;
     for_each_vector([&](const Scores& scores, int index) {
@@ -91,16 +105,9 @@ class RowSampler {
     if (job_.top_k > 0) keep_top_k();
     if (job_.top_p < 1) keep_top_p();
 
-    const auto* noise = static_cast<const float*>(address_of(job_.noise, row_));
-    Winner drawn;
-    for_each_kept([&](uint32_t key, int token) {
-      const float weight = weight_of(key);
-      if (weight > 0) drawn.offer(key_of(weight * quick_reciprocal(noise[token])), token);
-    });
-    return drawn.of(team_).token();
+    return draw(top);
   }
 
- private:
   using Scores = std::array<float, kWidth>;
 
   struct Loaded {
@@ -134,7 +141,9 @@ class RowSampler {
 
   template <bool kMarked, class Visit>
   NYBBLE_HD void scan(const Visit& visit) const {
-    constexpr int kAhead = kWidth * sizeof(T) > 16 ? 2 : 4;  // Loads that are in flight together.
+    constexpr int kAhead = kWidth == 1      ? 8
+                           : sizeof(T) == 2 ? 4
+                                            : 2;  // Loads that are in flight together.
     const int vectors = static_cast<int>(job_.logits.shape[1]) / kWidth;
     NYBBLE_UNROLL_BY(1)
     for (int first = team_.rank(); first < vectors; first += kAhead * team_.size()) {
@@ -150,20 +159,48 @@ class RowSampler {
     }
   }
 
-  // Calls `visit(key, token)` for those of this member's tokens that are still kept.
+  // Calls `visit(scores, index, floor)` for those with a token that is still kept. Such a token's
+  // score is not below the floor, which may be NaN.
   template <class Visit>
-  NYBBLE_HD void for_each_kept(const Visit& visit) const {
+  NYBBLE_HD void for_each_kept_vector(const Visit& visit) const {
     if (own_top_ < least_) return;
     const float floor = score_of(least_);
     for_each_vector([&](const Scores& scores, int index) {
       bool are_lower = true;
       for (const float score : scores) are_lower &= score < floor;
-      if (are_lower) return;
+      if (!are_lower) visit(scores, index, floor);
+    });
+  }
+
+  // Calls `visit(score)` for each such token.
+  template <class Visit>
+  NYBBLE_HD void for_each_kept(const Visit& visit) const {
+    for_each_kept_vector([&](const Scores& scores, int /*index*/, float floor) {
       NYBBLE_UNROLL
-      for (int j = 0; j < kWidth; ++j) {
-        if (key_of(scores[j]) >= least_) visit(key_of(scores[j]), index * kWidth + j);
+      for (const float score : scores) {
+        if (!(score < floor)) visit(score);
       }
     });
+  }
+
+  // Noise that is not above 0 still gives a token that is kept: the `top` one, if no other.
+  NYBBLE_HD int draw(Winner top) const {
+    float best = 0;
+    int token = 0;
+    for_each_kept_vector([&](const Scores& scores, int index, float floor) {
+      const auto noise = Vector<Float32, kWidth>::at(address_of(job_.noise, row_), index);
+      NYBBLE_UNROLL
+      for (int j = 0; j < kWidth; ++j) {
+        const float ratio = weight_of(scores[j]) * quick_reciprocal(noise[j]);
+        const bool wins = ratio > best && !(scores[j] < floor);
+        best = wins ? ratio : best;
+        token = wins ? index * kWidth + j : token;
+      }
+    });
+    Winner own;
+    own.offer(std::bit_cast<uint32_t>(best), token);
+    const Winner drawn = own.of(team_);
+    return (drawn.key() > 0 ? drawn : top).token();
   }
 
   NYBBLE_HD float marked(float logit, unsigned mark) const {
@@ -172,8 +209,8 @@ class RowSampler {
     return logit < 0 ? logit * job_.penalty : logit * job_.inverse_penalty;
   }
 
-  NYBBLE_HD float weight_of(uint32_t key) const {
-    return quick_exp2((score_of(key) - top_score_) * job_.slope);
+  NYBBLE_HD float weight_of(float score) const {
+    return quick_exp2((score - top_score_) * job_.slope);
   }
 
   NYBBLE_HD void keep_top_k() {
@@ -181,7 +218,7 @@ class RowSampler {
     if (job_.top_k <= static_cast<uint32_t>(team_.size()))
       least_ = cut(job_.top_k, 1, [&](const auto& add) { add(own_top_, 1); });
     least_ = cut(job_.top_k, rounds(), [&](const auto& add) {
-      for_each_kept([&](uint32_t key, int /*token*/) { add(key, 1); });
+      for_each_kept([&](float score) { add(key_of(score), 1); });
     });
   }
 
@@ -189,8 +226,8 @@ class RowSampler {
     constexpr float kWhole = 0x1p31F;
     float sum = 0;
     float lost = 0;  // One thread may add up a whole row.
-    for_each_kept([&](uint32_t key, int /*token*/) {
-      const float term = weight_of(key) - lost;
+    for_each_kept([&](float score) {
+      const float term = weight_of(score) - lost;
       lost = sum + term - sum - term;
       sum += term;
     });
@@ -200,8 +237,8 @@ class RowSampler {
     least_ = larger(least_, key_of(top_score_ + quick_log2(least_weight) / job_.slope));
     const uint32_t wanted = larger(static_cast<uint32_t>(job_.top_p * kWhole), 1);
     least_ = larger(least_, cut(wanted, rounds(), [&](const auto& add) {
-                      for_each_kept([&](uint32_t key, int /*token*/) {
-                        add(key, static_cast<uint32_t>(rintf(weight_of(key) * unit)));
+                      for_each_kept([&](float score) {
+                        add(key_of(score), static_cast<uint32_t>(rintf(weight_of(score) * unit)));
                       });
                     }));
   }
@@ -218,33 +255,15 @@ class RowSampler {
     for (int round = 0; round < round_count; ++round) {
       const int shift = larger(32 - kDigitBits * (round + 1), 0);
       const uint32_t known = ~(UINT32_MAX >> (kDigitBits * round));
-      for (int i = team_.rank(); i < kDigits; i += team_.size()) team_.scratch(i) = 0;
-      team_.sync();
-      for_each([&](uint32_t key, uint32_t amount) {
-        if ((key & known) == found && amount > 0)
-          team_.add_to_scratch(static_cast<int>((key - found) >> shift), amount);
+      const Crossing crossing = team_.find_crossing(wanted, [&](const auto& add) {
+        for_each([&](uint32_t key, uint32_t amount) {
+          if ((key & known) == found && amount > 0) add((key - found) >> shift, amount);
+        });
       });
-      team_.sync();
-      int digit = 0;
-      NYBBLE_UNROLL_BY(1)
-      for (int step = kDigits / 2; step > 0; step /= 2) {
-        const uint32_t upper = amount_of({digit + step, step});
-        if (upper >= wanted) {
-          digit += step;
-        } else {
-          wanted -= upper;
-        }
-      }
-      found |= static_cast<uint32_t>(digit) << shift;
+      found |= crossing.digit << shift;
+      wanted -= crossing.above;
     }
     return found;
-  }
-
-  NYBBLE_HD uint32_t amount_of(Range digits) const {
-    uint32_t amount = 0;
-    for (int i = team_.rank(); i < digits.count; i += team_.size())
-      amount += team_.scratch(digits.first + i);
-    return team_.reduce(amount, Plus{});
   }
 
   const SampleRows& job_;
@@ -255,19 +274,16 @@ class RowSampler {
   float top_score_ = 0;
 };
 
-template <class T, int kWidth>
-struct Sample : SampleRows {
-  static constexpr int kRegisters = 64;
-  static constexpr int kScratchWords = kDigits;
+/// Calls `function.operator()<T, kWidth>()` with the RowSampler's.
+template <class Function>
+void dispatch_sampler(const SampleRows& rows, const Function& function) {
+  const int width = has_vector_rows({rows.logits, rows.marks, rows.noise}) ? kRowWidth : 1;
+  dispatch<1, kRowWidth>(width, [&](auto chosen) {
+    dispatch_float(rows.logits.dtype,
+                   [&]<class T>() { function.template operator()<T, decltype(chosen)::value>(); });
+  });
+}
 
-  template <class Team>
-  NYBBLE_HD void prefetch(const Team& /*team*/, int64_t /*row*/) const {}
-
-  template <class Team>
-  NYBBLE_HD void operator()(const Team& team, int64_t row) const {
-    const int token = RowSampler<T, kWidth, Team>(*this, team, row).pick();
-    if (team.rank() == 0) *static_cast<int32_t*>(address_of(tokens, row)) = token;
-  }
-};
+void launch_sample(const SampleRows& rows, Stream stream);
 
 }  // namespace nybble::layers

@@ -5,7 +5,7 @@
 #include <array>
 #include <optional>
 
-#include "formats/narrow.h"
+#include "numbers/narrow.h"
 #include "ptx/global.h"
 
 namespace nybble::layers {
@@ -61,9 +61,10 @@ inline constexpr int kRowWidth = 8;
 
 inline bool has_vector_rows(std::initializer_list<std::optional<TensorView>> views) {
   return std::all_of(views.begin(), views.end(), [](const std::optional<TensorView>& view) {
-    return !view || (reinterpret_cast<uintptr_t>(view->data) % 16 == 0 &&
-                     view->shape[view->rank - 1] % kRowWidth == 0 &&
-                     (view->rank == 1 || view->strides[0] % kRowWidth == 0));
+    return !view || view->data == nullptr ||
+           (reinterpret_cast<uintptr_t>(view->data) % 16 == 0 &&
+            view->shape[view->rank - 1] % kRowWidth == 0 &&
+            (view->rank == 1 || view->strides[0] % kRowWidth == 0));
   });
 }
 

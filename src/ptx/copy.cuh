@@ -7,6 +7,7 @@
 
 #include "ptx/global.h"
 #include "ptx/shared.cuh"
+#include "ptx/sync.cuh"
 
 namespace nybble::ptx {
 
@@ -39,6 +40,7 @@ __device__ __forceinline__ void cp_async_or_zero(SharedAddress target, const voi
 
 /// Makes this thread arrive once its copies so far have landed.
 __device__ __forceinline__ void cp_async_arrive(SharedAddress barrier) {
+  complete_arrival(barrier);
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
 

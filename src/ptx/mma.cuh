@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "formats/narrow.h"
+#include "numbers/narrow.h"
 
 namespace nybble::ptx {
 

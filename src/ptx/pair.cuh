@@ -3,7 +3,7 @@
 
 #include <cuda/ptx>
 
-#include "ptx/shared.cuh"
+#include "ptx/sync.cuh"
 
 namespace nybble::ptx {
 
@@ -13,8 +13,8 @@ __device__ __forceinline__ void arrive_at_block(int rank, SharedAddress barrier,
   asm volatile(
       "{ .reg .pred p; .reg .b32 barrier; setp.ne.b32 p, %2, 0;\n"
       "mapa.shared::cluster.u32 barrier, %1, %0;\n"
-      "@p mbarrier.arrive.shared::cluster.b64 _, [barrier]; }" ::"r"(rank),
-      "r"(barrier), "r"(int{wanted})
+      "@p mbarrier.arrive.shared::cluster.b64 _, [barrier], %3; }" ::"r"(rank),
+      "r"(barrier), "r"(int{wanted}), "n"(kArrival)
       : "memory");
 }
 

@@ -17,6 +17,14 @@
 
 namespace nybble::ptx {
 
+/// What one arrival counts for. racecheck does not see that a lane which arrives after `__syncwarp`
+/// speaks for its warp. In a build for that tool each lane arrives, for a 32nd of the whole.
+#ifdef NYBBLE_RACECHECK
+inline constexpr int kArrival = 32;
+#else
+inline constexpr int kArrival = 1;
+#endif
+
 // Dependent launch, for kernels that are also built for GPUs where nybble does not use it.
 
 __device__ __forceinline__ void start_next_kernel() {
@@ -65,20 +73,32 @@ __device__ __forceinline__ void mbarrier_wait(SharedAddress barrier, uint32_t ph
 }
 
 __device__ __forceinline__ void mbarrier_init(SharedAddress barrier, int arrivals) {
-  cuda::ptx::mbarrier_init(&shared_at<uint64_t>(barrier), arrivals);
+  cuda::ptx::mbarrier_init(&shared_at<uint64_t>(barrier), kArrival * arrivals);
 }
 
 __device__ __forceinline__ bool mbarrier_done(SharedAddress barrier, uint32_t phase) {
   return cuda::ptx::mbarrier_test_wait_parity(&shared_at<uint64_t>(barrier), phase);
 }
 
+/// Goes before an instruction that arrives with a count of 1.
+__device__ __forceinline__ void complete_arrival([[maybe_unused]] SharedAddress barrier) {
+#ifdef NYBBLE_RACECHECK
+  cuda::ptx::mbarrier_arrive(&shared_at<uint64_t>(barrier), kArrival - 1);
+#endif
+}
+
 __device__ __forceinline__ void mbarrier_arrive(SharedAddress barrier) {
+  complete_arrival(barrier);
   cuda::ptx::mbarrier_arrive(&shared_at<uint64_t>(barrier));
 }
 
 /// One lane of a converged warp arrives, if `wanted`. There is no branch: inside a run of wgmma,
 /// one would make the compiler wait for every product in turn.
 __device__ __forceinline__ void mbarrier_arrive_once(SharedAddress barrier, bool wanted) {
+  if constexpr (kArrival > 1) {
+    if (wanted) cuda::ptx::mbarrier_arrive(&shared_at<uint64_t>(barrier));
+    return;
+  }
   asm volatile("{ .reg .pred p; " NYBBLE_ELECT
                " setp.ne.and.b32 p, %1, 0, p;\n"
                "@p mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(barrier),
@@ -88,6 +108,7 @@ __device__ __forceinline__ void mbarrier_arrive_once(SharedAddress barrier, bool
 
 /// Arrives, and makes the phase also wait for copies of `bytes` in all.
 __device__ __forceinline__ void mbarrier_expect(SharedAddress barrier, uint32_t bytes) {
+  complete_arrival(barrier);
   cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta,
                                        cuda::ptx::space_shared, &shared_at<uint64_t>(barrier),
                                        bytes);

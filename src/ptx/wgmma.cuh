@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "formats/narrow.h"
+#include "numbers/narrow.h"
 #include "ptx/shared.cuh"
 
 namespace nybble::ptx {

@@ -22,18 +22,23 @@ inline bool has_wide_vectors() {
 #endif
 }
 
-/// Runs a job, whose functions must all be inlined. It needs `has_wide_vectors`.
-template <class Job, class... Arguments>
+/// Calls a function, with all that it calls inlined. It needs `has_wide_vectors`.
+template <class Function>
 #ifdef __x86_64__
-__attribute__((target("avx2,fma")))
+__attribute__((target("avx2,fma"), flatten))
 #endif
-void run_wide(const Arguments&... arguments) {
-  Job(arguments...).run();
+void call_wide(const Function& function) {
+  function();
+}
+
+template <class Function>
+void call_fastest(const Function& function) {
+  has_wide_vectors() ? call_wide(function) : function();
 }
 
 template <class Job, class... Arguments>
 void run_fastest(const Arguments&... arguments) {
-  has_wide_vectors() ? run_wide<Job>(arguments...) : Job(arguments...).run();
+  call_fastest([&] { Job(arguments...).run(); });
 }
 
 }  // namespace nybble

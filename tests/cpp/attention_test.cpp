@@ -4,8 +4,8 @@
 #include "attention/decode_plan.h"
 #include "attention/mla_plan.h"
 #include "attention/prefill_plan.h"
-#include "formats/narrow.h"
 #include "gpus.h"
+#include "numbers/narrow.h"
 #include "support.h"
 
 namespace nybble::test {
@@ -124,7 +124,7 @@ void check_shares(const attn::FeedPlan& plan, const attn::Problem& problem, cons
   EXPECT_LE(plan.pieces.end(), plan.shared_bytes);
   EXPECT_LE(plan.pieces.slots, attn::kMaxPieceSlots);
   EXPECT_EQ((plan.tiles.slot_bytes | plan.pieces.slot_bytes | plan.v_offset) % kSwizzleBytes, 0);
-  const attn::PartStore store{nullptr, 2 * shares.blocks, shares.unit_rows.value(), problem.dv};
+  const attn::PartStore store{nullptr, 2 * shares.blocks, 2, shares.unit_rows.value(), problem.dv};
   EXPECT_LE(store.bytes(), attn::workspace_bytes(problem.dv, gpu));
 }
 
@@ -153,7 +153,9 @@ TEST(AttentionPlan, EveryProblemHasOneThatFits) {
     if (attn::MlaPlan::suits(problem, gpu))
       check_shares(attn::MlaPlan::of(problem, gpu, true), problem, gpu);
     if (attn::PrefillPlan::suits(problem, gpu)) {
-      const auto plan = attn::PrefillPlan::of(problem, gpu, 0);
+      const auto plan = attn::PrefillPlan::of(problem, gpu, 0, true);
+      const attn::PartStore store{nullptr, plan.blocks, 1, plan.sizes.rows(), problem.dv};
+      EXPECT_LE(store.bytes(), attn::workspace_bytes(problem.dv, gpu));
       EXPECT_LE(plan.shared_bytes() + kReservedSharedBytes, gpu.shared_bytes_per_sm);
       EXPECT_EQ(plan.sections * plan.section_heads.value(), problem.kv_heads);
     }

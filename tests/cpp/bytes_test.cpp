@@ -1,7 +1,7 @@
 // 8-bit activations and the feed-forward layer, through the C++ API.
 #include <numeric>
 
-#include "formats/number.h"
+#include "numbers/number.h"
 #include "support.h"
 
 namespace nybble::test {

@@ -1,7 +1,7 @@
 // The operators are compared with fp64 in tests/python. These tests cover the C++ interface.
 #include <cmath>
 
-#include "formats/number.h"
+#include "numbers/number.h"
 #include "support.h"
 
 namespace nybble::test {

@@ -1,7 +1,7 @@
 #include <cmath>
 
-#include "formats/narrow.h"
-#include "formats/number.h"
+#include "numbers/narrow.h"
+#include "numbers/number.h"
 #include "support.h"
 
 namespace nybble::test {

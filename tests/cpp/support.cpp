@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "formats/number.h"
+#include "numbers/number.h"
 #include "runtime/check.h"
 #if NYBBLE_WITH_CUDA
 #include "runtime/cuda.h"

@@ -8,10 +8,12 @@ import math
 import random
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import nybble
 from attention_cases import E4M3, LAYOUTS, Batch
 from byte_cases import FORMS, assert_right, byte_weight, byte_x
+from decoder_cases import allowed_winners, assert_rounded, normed, turned
 from nybble._native import resolve_device
 from nybble.graphs import capture
 from reference import ACTIVATIONS, apply_epilogue, assert_within_a_rounding, random_weight
@@ -20,11 +22,25 @@ HALVES = [torch.float16, torch.bfloat16]
 GUARD = 256
 
 
-class Guards:
-    """Puts tensors among bytes that are NaN in every format, and checks that those stay."""
+class Guards(TorchDispatchMode):
+    """Puts tensors among bytes that are NaN in every format, and checks that those stay.
+
+    As a context it does so for what operators allocate themselves, such as their workspaces.
+    """
 
     def __init__(self):
+        super().__init__()
         self.placed = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "nybble":
+            with self:
+                return op._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **kwargs or {})
+        result = op(*args, **kwargs or {})
+        if op is torch.ops.aten.empty_strided.default and result.is_contiguous():
+            result = self.place(result)
+            result.view(torch.uint8).fill_(255)
+        return result
 
     def place(self, tensor, gap=0, shift=0):
         """A copy whose rows are `gap` elements apart, `shift` elements off its alignment."""
@@ -50,6 +66,8 @@ def linear_case(draw, device, guards):
 
     gate = draw.choice([None, None, "interleaved"])
     m, cols, k, dtype = int(600 ** draw.random()), size(24), size(48), draw.choice(HALVES)
+    if draw.random() < 0.03 and device.type == "cuda":  # Enough results to pad their rows.
+        m, cols = draw.randint(300, 600), draw.randint(1500, 3000)
     n, form = 2 * cols if gate else cols, draw.choice([4, 4, 4, 8, 8, "dense", "dense", *FORMS])
     group, flag = draw.choice([32, 64, 128, None]), draw.random() < 0.5
     if form == "dense":
@@ -76,7 +94,8 @@ def linear_case(draw, device, guards):
     x = place(x)
     if device.type == "cuda":  # A weight that has just been copied must not be read yet.
         torch.cuda.current_stream().synchronize()
-    nybble.linear(x, w, bias, activation, residual, out, gate=gate, plan=plan, x_scale=scales)
+    with guards:
+        nybble.linear(x, w, bias, activation, residual, out, gate=gate, plan=plan, x_scale=scales)
 
     def epilogue(sums):
         other, op = (0, None) if residual is None else (residual.double(), "add")
@@ -93,7 +112,7 @@ def linear_case(draw, device, guards):
 def attention_case(draw, device, guards):
     count, most = draw.randint(1, 3), draw.choice([1, 1, 4, 150])
     q_lens = [draw.randint(1, most) for _ in range(count)]
-    kv_lens = [int(1500 ** draw.random()) - 1 for _ in range(count)]
+    kv_lens = [int(4000 ** draw.random()) - 1 for _ in range(count)]
     kv_heads, d = draw.choice([1, 2, 8]), draw.choice([64, 128, 128, 256, 8 * draw.randint(1, 32)])
     dtype = draw.choice([*HALVES, *HALVES, E4M3])
     types = dtype, E4M3 if draw.random() < 0.25 else dtype
@@ -102,19 +121,75 @@ def attention_case(draw, device, guards):
         draw.choice(LAYOUTS),
         2 ** draw.randint(0, 7),
     )
-    batch = Batch(device, q_lens, kv_lens, heads, kv_heads, d, None, *types, layout, page)
+    is_mla = draw.random() < 0.08
+    sizes = (draw.choice([16, 40, 128]), 1, 576, 512) if is_mla else (heads, kv_heads, d, None)
+    q_lens = [min(n, 3) for n in q_lens] if is_mla else q_lens
+    batch = Batch(device, q_lens, kv_lens, *sizes, *types, layout, page, is_mla)
     arguments = batch.arguments()
     arguments |= {name: guards.place(arguments[name], draw.choice([0, 16])) for name in "qkv"}
+    if batch.shares_v:
+        arguments["v"] = arguments["k"][..., :512]
+    for name in arguments.keys() - set("qkv"):
+        arguments[name] = guards.place(arguments[name])
     options = {"causal": draw.random() < 0.5, "window": draw.choice([None, None, 40])}
     out = guards.place(batch.poisoned(arguments["q"], draw.choice([*HALVES, torch.float32])), 8)
-    nybble.attention(**arguments, **options, out=out, batch_invariant=draw.random() < 0.1)
+    with guards:
+        nybble.attention(**arguments, **options, out=out, batch_invariant=draw.random() < 0.1)
     batch.assert_right(out.contiguous(), batch.answer(**options))
+
+
+def norm_case(draw, device, guards):
+    m, k = int(200 ** draw.random()), draw.choice([1, 8]) * int(1200 ** draw.random())
+    dtype, gap = draw.choice([*HALVES, torch.float32]), draw.choice([0, 1, 8])
+    x, residual, weight = (
+        guards.place(torch.randn(shape, dtype=dtype, device=device), gap)
+        for shape in [(m, k), (m, k), k]
+    )
+    with guards:
+        out = nybble.rms_norm(x, weight, 0.1, residual)
+        codes, scales = nybble.quantize_activations(x)
+    exact = normed(x, weight, 0.1)
+    assert_rounded(out, exact + residual, exact.abs() + 1)
+    assert ((codes * scales.double() - x).abs() <= 0.501 * scales).all()
+
+
+def append_case(draw, device, guards):
+    tokens, d, dtype = int(100 ** draw.random()), 8 * draw.randint(1, 32), draw.choice(HALVES)
+    heads, page = draw.choice([1, 3, 8]), draw.choice([1, 16, 48])
+    q, k, v = (
+        guards.place(torch.randn(tokens, heads, d, dtype=dtype, device=device), 8) for _ in "qkv"
+    )
+    empty = torch.full((100 // page + 1, page, heads, d), torch.nan, device=device)
+    empty = empty.to(draw.choice([dtype, E4M3]))
+    caches = [guards.place(empty) for _ in "kv"]
+    slots = guards.place(torch.randperm(len(empty) * page, device=device)[:tokens].int())
+    rotations = guards.place(torch.rand(tokens, d, device=device))
+    exact = turned(q.double(), rotations), turned(k.double(), rotations), v.double()
+    nybble.append_kv(k, v, *caches, slots, q=q, rotations=rotations)
+    written = [cache.float().flatten(0, 1)[slots].to(cache.dtype) for cache in caches]
+    for found, right in zip([q, *written], exact, strict=True):
+        assert_rounded(found, right, size=1)
+
+
+def sample_case(draw, device, guards):
+    shape = draw.randint(1, 5), draw.choice([1, 8]) * int(20000 ** draw.random())
+    dtype, gap = draw.choice([*HALVES, torch.float32]), draw.choice([0, 1, 8])
+    logits = guards.place(3 * torch.randn(shape, dtype=dtype, device=device), gap)
+    noise = guards.place(torch.empty(shape, device=device).exponential_(), gap)
+    marks = guards.place(torch.randint(2, shape, dtype=torch.uint8, device=device), gap)
+    out = guards.place(torch.full(shape[:1], -1, dtype=torch.int32, device=device))
+    settings = {"temperature": 0.7, "top_k": draw.choice([0, 40]), "top_p": draw.choice([1, 0.8])}
+    nybble.sample(logits, noise, marks=marks, repetition_penalty=2, out=out, **settings)
+    assert (out == allowed_winners(logits, noise, marks, 2, **settings)).any(0).all()
+
+
+CASES = [linear_case] * 12 + [attention_case] * 5 + [norm_case, append_case, sample_case]
 
 
 def run_case(seed, device):
     draw, guards = random.Random(seed), Guards()
     torch.manual_seed(seed)
-    (attention_case if seed % 4 == 0 else linear_case)(draw, device, guards)
+    CASES[seed % len(CASES)](draw, device, guards)
     guards.check()
 
 

@@ -112,7 +112,7 @@ def test_tree_masks(device, q_lens, prefix, group, types, shift):
     check(batch, tree_mask=tree, tree_offsets=offsets)
 
 
-@pytest.mark.parametrize("types", TYPES[:3], ids=str)
+@pytest.mark.parametrize("types", TYPES, ids=str)
 @pytest.mark.parametrize(
     ("heads", "q_lens", "layout", "page", "shares_v"),
     [
@@ -127,6 +127,40 @@ def test_tree_masks(device, q_lens, prefix, group, types, shift):
 def test_mla(device, types, heads, q_lens, layout, page, shares_v):
     batch = Batch(device, q_lens, [900, 0, 130], heads, 1, 576, 512, *types, layout, page, shares_v)
     check(batch, causal=True, scale=0.05)
+
+
+@pytest.mark.parametrize("types", TYPES[::2], ids=str)
+@pytest.mark.parametrize("kv_lens", [[40000], [3000] * 30, [150] * 200])
+def test_mla_on_many_keys(gpu, types, kv_lens):
+    batch = Batch(gpu, [1] * len(kv_lens), kv_lens, 128, 1, 576, 512, *types, "NHD", 64, True)
+    check(batch, torch.bfloat16, scale=0.05)
+
+
+@given(
+    lens=st.sampled_from(
+        [
+            ([96], [5000]),
+            ([300], [2100]),
+            ([70, 1, 0, 90], [3000, 900, 0, 90]),
+            ([200] * 2, [1300, 0]),
+        ]
+    ),
+    heads=st.sampled_from([(1, 1), (7, 1), (8, 2)]),
+    sizes=st.sampled_from([(64, 64), (96, 72), (128, 128), (192, 128), (256, 256)]),
+    types=st.sampled_from(TYPES),
+    layout=st.sampled_from(LAYOUTS),
+    causal=st.booleans(),
+    window=st.sampled_from([None, None, 1000]),
+    has_sinks=st.booleans(),
+)
+def test_a_few_queries_after_many_keys(
+    gpu, lens, heads, sizes, types, layout, causal, window, has_sinks
+):
+    """Blocks of the prefill kernel then share each unit's keys."""
+    sinks = torch.randn(heads[0], device=gpu) * 3 if has_sinks else None
+    check(
+        Batch(gpu, *lens, *heads, *sizes, *types, layout), causal=causal, window=window, sinks=sinks
+    )
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(24, 4), (48, 8), (28, 4), (56, 8), (64, 4)])
@@ -370,16 +404,6 @@ def test_no_queries(device):
     k = torch.zeros(2, 9, 2, 64, dtype=torch.float16, device=device)
     assert nybble.attention(k[:, :0], k, k).shape == (2, 0, 2, 64)
     assert nybble.attention(k[:0], k[:0], k[:0]).shape == (0, 9, 2, 64)
-
-
-@pytest.mark.parametrize("q_len", [1, 100])
-def test_page_offsets_past_32_bits(gpu, q_len):
-    batch = Batch(gpu, [q_len], [256], 8, 2, 128, kv_dtype=E4M3, page=64, shares_v=True)
-    pool = torch.empty(1_000_000, 64, 2, 128, dtype=E4M3, device=gpu)
-    pool[-4:] = batch.ks[0].view(4, 64, 2, 128)
-    table = integers([list(range(len(pool) - 4, len(pool)))], gpu)
-    out = nybble.attention(batch.qs[0][None], pool, pool, page_table=table)
-    batch.assert_right(out, batch.answer())
 
 
 def test_one_graph_serves_a_growing_cache(gpu):

@@ -4,24 +4,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nybble
+from decoder_cases import allowed_winners, assert_rounded, normed, turned
 from reference import BAD_ARGUMENT
 
 E4M3 = torch.float8_e4m3fn
 HALVES = st.sampled_from([torch.float16, torch.bfloat16])
 FLOATS = st.sampled_from([torch.float16, torch.bfloat16, torch.float32])
-
-
-def normed(x, weight, epsilon):
-    x = x.double()
-    return x * weight.double() / (x.square().mean(-1, keepdim=True) + epsilon).sqrt()
-
-
-def assert_rounded(result, exact, size=None):
-    """To half a step of the result's dtype, and fp32's error on terms of that `size`."""
-    info = torch.finfo(result.dtype)
-    size = exact.abs() if size is None else size
-    bound = info.eps / 2 * exact.abs().clamp(min=info.tiny) + 2e-5 * size
-    assert ((result.double() - exact).abs() <= bound).all()
 
 
 @given(
@@ -34,18 +22,15 @@ def test_rms_norm(device, m, k, gap, kind):
     x = (100 * torch.randn(m, k + gap, device=device)).to(kind)[:, gap:]
     weight = torch.randn(k, device=device).to(kind)
     assert_rounded(nybble.rms_norm(x, weight, 1e-5), normed(x, weight, 1e-5))
+    residual = torch.randn(m, k + gap, device=device).to(kind)[:, :k]
+    exact = normed(x, weight, 1e-5)
+    assert_rounded(nybble.rms_norm(x, weight, 1e-5, residual), exact + residual, exact.abs() + 1)
 
 
 def test_rms_norm_of_extreme_rows(device):
     x = torch.tensor([0, 60000, 1e-6], dtype=torch.half, device=device)[:, None].repeat(1, 64)
     weight = torch.ones_like(x[0])
     assert_rounded(nybble.rms_norm(x[None], weight)[0], normed(x, weight, 1e-6))
-
-
-def turned(heads, rotations):
-    cos, sin = rotations.double()[:, None].chunk(2, -1)
-    low, high = heads.chunk(2, -1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
 
 
 @given(
@@ -176,33 +161,14 @@ def test_linear_normalizes_its_input(device, m, n, k, scheme, kind):
     assert error.norm() <= 2 * step * (inputs @ values.T).norm()
 
 
-def allowed_winners(logits, noise, marks, penalty, temperature, top_k, top_p):
-    """The winner, for a top_p that is a little smaller and a little larger."""
-    scores = logits.float()
-    penalized = torch.where(scores < 0, scores * penalty, scores / torch.tensor(penalty))
-    scores = torch.where(marks & 1 != 0, penalized, scores).masked_fill(marks & 2 != 0, -torch.inf)
-    if noise is None:
-        return scores.argmax(1)[None]
-    scores = scores.double() / temperature
-    if 0 < top_k < scores.shape[1]:
-        scores[scores < scores.topk(top_k).values[:, -1:]] = -torch.inf
-    ordered = scores.sort(descending=True).values
-    before = ordered.softmax(1).cumsum(1) - ordered.softmax(1)
-    winners = []
-    for p in (top_p - 1e-4, top_p + 1e-4):
-        least = ordered.gather(1, (before < p).sum(1, keepdim=True).clamp(min=1) - 1)
-        winners.append((scores.softmax(1) / noise).masked_fill(scores < least, -1).argmax(1))
-    return torch.stack(winners)
-
-
 @given(
-    vocabulary=st.sampled_from([2, 200, 1001, 32000]),
+    vocabulary=st.sampled_from([2, 200, 1001, 9000, 32000, 50257, 151936]),
     kind=FLOATS,
     spread=st.sampled_from([0.01, 1, 8]),
     draws=st.sampled_from([True, True, False]),
     penalty=st.sampled_from([None, 1.0, 1.3]),
     temperature=st.sampled_from([0.1, 0.7, 1.0, 3.0]),
-    top_k=st.sampled_from([0, 1, 2, 50, 1500]),
+    top_k=st.sampled_from([0, 1, 2, 50, 1500, 5000]),
     top_p=st.sampled_from([1.0, 0.95, 0.5, 0.0]),
 )
 def test_sample(device, vocabulary, kind, spread, draws, penalty, temperature, top_k, top_p):
@@ -221,6 +187,15 @@ def test_sample(device, vocabulary, kind, spread, draws, penalty, temperature, t
     )
     allowed = allowed_winners(logits, noise, marks, penalty or 1.0, **settings)
     assert (tokens.cpu() == allowed).any(0).all()
+
+
+@pytest.mark.parametrize("batch", [40, 100, 300])
+def test_sample_on_many_rows(gpu, batch):
+    logits = 3 * torch.randn(batch, 40000, dtype=torch.bfloat16, device=gpu)
+    noise = torch.empty(logits.shape, device=gpu).exponential_()
+    marks, settings = torch.zeros_like(logits, dtype=torch.uint8), (0.8, 70, 0.9)
+    tokens = nybble.sample(logits, noise, temperature=0.8, top_k=70, top_p=0.9)
+    assert (tokens == allowed_winners(logits, noise, marks, 1.0, *settings)).any(0).all()
 
 
 @pytest.mark.parametrize("draws", [False, True])
@@ -242,6 +217,7 @@ SLOTS = torch.zeros(2, dtype=torch.int32)
     [
         (lambda: nybble.rms_norm(K, K[0, 0, :4]), r"weight has shape \[4\], but must have \[8\]"),
         (lambda: nybble.rms_norm(K, K[0, 0].float()), "weight has dtype float32"),
+        (lambda: nybble.rms_norm(K, K[0, 0], residual=K[0]), r"residual has shape \[1, 8\]"),
         (lambda: nybble.rms_norm(K, K[0, 0], -1), "epsilon is -1"),
         (lambda: nybble.append_kv(K, K, *CACHES, SLOTS.long()), "slots has dtype Long"),
         (lambda: nybble.append_kv(K, K, *CACHES, SLOTS[:1]), r"slots has shape \[1\]"),

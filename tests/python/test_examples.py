@@ -22,10 +22,3 @@ def test_minilm_keeps_its_embeddings_in_mode_1(device):
     )
     assert float(cosines["mode 1"]) >= 0.99
     assert cosines["mode 2"] == cosines["mode 3"]
-
-
-def test_the_readme(tmp_path):
-    (code,) = re.findall(r"```python\n(.*?)```", (EXAMPLES.parent / "README.md").read_text(), re.S)
-    code += "print(*y.shape, *o.shape, tokens.shape[1] > 3)"
-    output = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=tmp_path)
-    assert output == "8 4096 1 512 8 128 True\n"

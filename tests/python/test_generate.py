@@ -11,7 +11,7 @@ import nybble
 import tiny_models
 from nybble.decoding import session
 
-FAMILY = ["llama", "biased", "mistral", "qwen2", "qwen3"]
+FAMILY = ["llama", "biased", "mistral", "qwen2", "qwen3", "phi3", "gemma", "gemma2", "gemma3"]
 
 
 def converted(device, kind="llama", scheme="w8a16", dtype=torch.float16, **options):
@@ -25,7 +25,8 @@ def exact_twin(model):
     for name, layer in model.named_modules():
         if isinstance(layer, nybble.QuantizedLinear):
             twin.get_submodule(name).weight.data.copy_(layer.weight.dequantize(torch.float32))
-    twin.model.rotary_emb.inv_freq.copy_(model.model.rotary_emb.inv_freq)
+    for name, buffer in model.named_buffers():
+        twin.get_buffer(name).copy_(buffer)
     return twin.requires_grad_(False)
 
 
@@ -73,6 +74,45 @@ def test_other_schemes_and_layers_that_do_not_stack(device, scheme, skip, bound)
     model, ids = converted(device, "biased", scheme, skip=skip), torch.randint(200, (2, 24))
     exact = exact_twin(model)(ids).logits
     assert error(nybble.fused_logits(model, ids, 20), exact) < bound
+
+
+@pytest.mark.parametrize("skip", [[], ["gate_up_proj"]])
+def test_a_joined_gate_keeps_its_rows_in_order(device, skip):
+    plain = tiny_models.decoder("phi3").half()
+    plain.model.layers[0].mlp.gate_up_proj.bias = torch.nn.Parameter(torch.randn(640).half())
+    values = plain.model.layers[0].mlp.gate_up_proj.weight.detach().clone()
+    model, ids = (
+        nybble.convert(plain, "w8a16", skip=skip, device=device),
+        torch.randint(200, (2, 9)),
+    )
+    assert error(model.state_dict()["model.layers.0.mlp.gate_up_proj.weight"], values) < 0.01
+    with torch.no_grad():
+        assert error(nybble.fused_logits(model, ids, 5), model(ids.to(device)).logits.cpu()) < 0.01
+
+
+def test_long_rope_is_fused_until_it_changes():
+    rope = {"rope_type": "longrope", "short_factor": [1.5] * 16, "long_factor": [9.0] * 16}
+    plain = tiny_models.decoder("phi3", rope_parameters=rope, original_max_position_embeddings=32)
+    model, ids = nybble.convert(plain.half(), "w8a16"), torch.randint(200, (1, 33))
+    assert (
+        error(nybble.fused_logits(model, ids[:, :32]), exact_twin(model)(ids[:, :32]).logits)
+        < 0.005
+    )
+    with pytest.raises(ValueError, match="'longrope', changes after 32 tokens"):
+        nybble.fused_logits(model, ids)
+
+
+def test_a_partial_rope_takes_the_ordinary_path():
+    model = nybble.convert(tiny_models.decoder("phi3", partial_rotary_factor=0.75).half())
+    with pytest.raises(ValueError, match="turns only a part of each head"):
+        model.generate(torch.tensor([[5, 6]]), max_new_tokens=2, fused=True)
+
+
+def test_a_changed_norm_of_gemma_reaches_the_next_call(device):
+    model, given = converted(device, "gemma3"), prompts(device)
+    model.generate(**given, max_new_tokens=9, fused=True)
+    model.model.norm.weight.data.normal_()
+    assert_greedy(model, given, model.generate(**given, max_new_tokens=9, fused=True))
 
 
 def test_an_fp8_cache(device):

@@ -15,7 +15,7 @@ from nybble._native import backend
 from reference import assert_within_a_rounding, poisoned, random_weight
 
 HALVES = [torch.float16, torch.bfloat16]
-KERNEL = re.compile(r"nybble::(?:gemm|attn)::.*?(\w+_kernel<.*>|gather_\w+|merge_parts)\(")
+KERNEL = re.compile(r"nybble::(?:gemm|attn)::.*?(\w+_kernel<.*>|gather_\w+|merge_parts<.*>)\(")
 PORTABLE_ONLY = ("portable_kernel",)
 HOPPER_ONLY = ("batch_", "decode_kernel<nybble::gemm", "mla_", "prefill_", "token_")
 
@@ -73,8 +73,11 @@ def run_everything(gpu):
 
     sizes = [(64, 64), (128, 128), (192, 128), (256, 256), (576, 512)]
     types = [(torch.float16,) * 2, (torch.bfloat16,) * 2, (torch.bfloat16, E4M3), (E4M3, E4M3)]
+    for d in (64, 128):
+        attend(Batch(gpu, [1], [600], 4, 1, d, d, torch.float16, E4M3, page=32))
     for (d, dv), both, q_len, shares_v in product(sizes, types, [1, 2, 50], [False, True]):
         attend(Batch(gpu, [q_len], [600], 4, 1, d, dv, *both, page=32, shares_v=shares_v))
+    attend(Batch(gpu, [2] * 6, [600] * 6, 32, 8, 128))
     for d, both in product([64, 128], types):
         attend(Batch(gpu, [48] * 24, [200] * 24, 32, 8, d, d, *both))
 

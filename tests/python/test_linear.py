@@ -77,11 +77,13 @@ def test_error_is_at_most_twice_torchs(device, dtype, kind, scheme, m):
     assert_as_accurate_as_torch(nybble.linear(x, w), x, w.dequantize(torch.float32).double())
 
 
-def test_an_unscaled_sum_may_exceed_fp16(device):
+@pytest.mark.parametrize("scheme", ["w8a16", "w8a8"])
+@pytest.mark.parametrize("m", [2, 40])
+def test_an_unscaled_sum_may_exceed_fp16(device, m, scheme):
     codes = torch.full((16, 4096), 255, dtype=torch.uint8, device=device)
     scales = torch.full((16, 1), 2**-10, dtype=torch.float16, device=device)
-    w = nybble.Weight.from_codes(codes, scales, bits=8, group_size=None)
-    y = nybble.linear(torch.full((2, 4096), 8, dtype=torch.float16, device=device), w)
+    w = nybble.Weight.from_codes(codes, scales, bits=8, group_size=None, scheme=scheme)
+    y = nybble.linear(torch.full((m, 4096), 8, dtype=torch.float16, device=device), w)
     assert (y == 127 * 8 * 4).all()
 
 
@@ -163,6 +165,19 @@ def test_same_bits_every_time(device, dtype, m, n, k):
     x = torch.randn(m, k, dtype=dtype, device=device)
     first = nybble.linear(x, w)
     assert all(torch.equal(nybble.linear(x, w), first) for _ in range(10))
+
+
+def test_same_bits_in_every_process(device):
+    program = f"""
+import torch, nybble
+torch.manual_seed(0)
+for m, k in [(1, 8192), (16, 3584), (64, 8192)]:
+    for dtype in (torch.float16, torch.bfloat16):
+        w = nybble.quantize(torch.randn(512, k, dtype=dtype, device="{device}"))
+        print(nybble.linear(torch.randn(m, k).to(w.device, dtype), w).tolist())
+"""
+    first, second = (subprocess.check_output([sys.executable, "-c", program]) for _ in range(2))
+    assert first == second
 
 
 @pytest.mark.parametrize("m", [1, 16, 50])

@@ -50,13 +50,18 @@ def tokenizer():
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+GEMMA = {"head_dim": 256, "query_pre_attn_scalar": 400, "sliding_window": 6}
+CAPS = {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0}
 DECODERS = {
     "llama": ("Llama", {"rope_parameters": LLAMA3 | {"rope_theta": 5e5}}),
     "biased": ("Llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
     "mistral": ("Mistral", {"sliding_window": 7, "head_dim": 24}),
     "qwen2": ("Qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
     "qwen3": ("Qwen3", {"head_dim": 64, "tie_word_embeddings": True, "rope_parameters": YARN}),
-    "phi3": ("Phi3", {"pad_token_id": 0}),
+    "phi3": ("Phi3", {"pad_token_id": 0, "sliding_window": 11}),
+    "gemma": ("Gemma", {"head_dim": 40, "initializer_range": 0.05}),
+    "gemma2": ("Gemma2", GEMMA | CAPS | {"attn_implementation": "eager"}),
+    "gemma3": ("Gemma3Text", GEMMA | {"layer_types": ["sliding_attention", "full_attention"]}),
     "falcon": ("Falcon", {}),
     "mixtral": ("Mixtral", {"num_local_experts": 2}),
 }

@@ -22,7 +22,7 @@ from nybble._schemes import FLOAT_DTYPES
 from nybble._weight import Weight
 from nybble.checkpoints.files import LayerTensors, TensorFiles
 from nybble.checkpoints.stored import Format, StoredLayer
-from nybble.layers import QuantizedLinear, dense_layer
+from nybble.layers import QuantizedLinear, dense_layer, matrix_of
 
 _METHOD = "nybble"
 
@@ -97,7 +97,7 @@ class Repacker(HfQuantizer):
 
     def _hold_back(self, stored: str, name: str, layer: Any) -> None:
         job = self.quantization_config
-        n, k = (layer.weight if isinstance(layer, nn.Linear) else layer.weight.T).shape
+        n, k = matrix_of(layer).shape
         tensors = LayerTensors(job.files, stored, (n, k), job.device)
         layer.weight = nn.Parameter(layer.weight.new_empty(0, 0))
         job.state_dict[f"{stored}.weight"] = torch.empty(0, 0, dtype=self._dtype, device="cpu")

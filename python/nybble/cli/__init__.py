@@ -13,7 +13,7 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message}\n")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="nybble", description="Kernels for quantized transformer inference.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     modules = {"generate": generate, "quantize": quantize, "bench": bench, "info": info}
@@ -21,7 +21,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = make_parser().parse_args(argv)
     try:
         args.run(args)
     except KeyboardInterrupt:

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 // Only CUDA builds of torch have this.
 extern "C" __attribute__((weak, visibility("default"))) AOTITorchError
@@ -55,6 +56,14 @@ std::string describe(const Shape& shape) {
   return "[" + text + "]";
 }
 
+// Comes before anything is allocated for them.
+void check_rows(const char* name, const Tensor& tensor) {
+  const auto sizes = tensor.sizes();
+  if (sizes.empty()) fail(name, " has 0 dimensions, but must have at least 1");
+  const int64_t rows = std::reduce(sizes.begin(), sizes.end() - 1, int64_t{1}, std::multiplies{});
+  if (rows > kMaxTokens) fail(name, " has ", rows, " rows, but must have at most ", kMaxTokens);
+}
+
 }  // namespace
 
 WeightSpec to_spec(const SpecFields& fields) {
@@ -103,7 +112,7 @@ std::optional<MutableTensorView> to_view(const char* name, const std::optional<T
 std::optional<MutableTensorView> to_rows(const char* name, const Tensor& tensor) {
   const auto shape = tensor.sizes();
   const auto strides = tensor.strides();
-  if (shape.empty()) fail(name, " has 0 dimensions, but must have at least 1");
+  check_rows(name, tensor);
   const int64_t cols = shape.back();
   bool even = cols == 1 || strides.back() == 1;
   int64_t rows = 1;
@@ -148,7 +157,7 @@ Input Input::of(const char* name, const Tensor& tensor) {
 
 std::vector<int64_t> shape_like(const char* name, const Tensor& x, int64_t cols) {
   const auto sizes = x.sizes();
-  if (sizes.empty()) fail(name, " has 0 dimensions, but must have at least 1");
+  check_rows(name, x);
   std::vector<int64_t> shape(sizes.begin(), sizes.end());
   shape.back() = cols;
   return shape;

@@ -7,13 +7,20 @@ namespace {
 using Optional = std::optional<Tensor>;
 using Numbers = std::vector<double>;
 
-Tensor rms_norm_op(const Tensor& x, const Tensor& weight, double epsilon) {
+Tensor rms_norm_op(const Tensor& x, const Tensor& weight, double epsilon,
+                   const Optional& residual) {
   const Input input = Input::of("rms_norm: x", x);
   const auto shape = shape_like("x", x, input.view.shape[1]);
   check_shape("rms_norm: weight", weight, {shape.back()});
+  std::optional<Input> added;
+  if (residual) {
+    check_shape("rms_norm: residual", *residual, shape);
+    added = Input::of("rms_norm: residual", *residual);
+  }
   Tensor out = allocate(shape, input.view.dtype, input.view.device);
   rms_norm(input.view, Input::of("rms_norm: weight", weight).vector(), static_cast<float>(epsilon),
-           result_rows("out", out), current_stream(input.view.device));
+           result_rows("out", out), added ? std::optional(added->view) : std::nullopt,
+           current_stream(input.view.device));
   return out;
 }
 
@@ -103,7 +110,7 @@ void sample_op(const Tensor& logits, const Optional& marks, double penalty, cons
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(nybble, library) {
-  library.def("rms_norm(Tensor x, Tensor weight, float epsilon) -> Tensor");
+  library.def("rms_norm(Tensor x, Tensor weight, float epsilon, Tensor? residual) -> Tensor");
   library.def(
       "append_kv(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, "
       "Tensor(c!)? q, Tensor? q_norm, Tensor? k_norm, Tensor? rotations, float[] numbers) -> ()");

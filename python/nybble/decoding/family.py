@@ -7,11 +7,9 @@ import torch
 from torch import nn
 
 from nybble._schemes import DTYPES
-from nybble.layers import QuantizedLinear, stack_layers
+from nybble.layers import QuantizedLinear, interleave_halves, stack_layers
 
-FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
-QKV = ("q_proj", "k_proj", "v_proj")
-GATE_UP = ("gate_proj", "up_proj")
+FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Phi3", "Gemma", "Gemma2", "Gemma3")
 
 _ACTIVATIONS = {
     "SiLU": "silu",
@@ -21,10 +19,11 @@ _ACTIVATIONS = {
     "ReLU": "relu",
 }
 _PARTS = ("ForCausalLM", "Model", "DecoderLayer", "Attention", "MLP", "RMSNorm", "RotaryEmbedding")
+_GEMMA_PARTS = ("TextModel", "TextScaledWordEmbedding")
 _MODULES = {
-    *(family + part for family in FAMILIES for part in _PARTS),
+    *(family + part for family in FAMILIES for part in (*_PARTS, *_GEMMA_PARTS)),
     *_ACTIVATIONS,
-    *("ModuleList", "Embedding", "Linear", "QuantizedLinear"),
+    *("ModuleList", "Dropout", "Embedding", "Linear", "QuantizedLinear"),
 }
 _PACKAGES = ("torch.nn.modules.", "transformers.", "nybble.")
 _MAX_HEAD_SIZE = 256
@@ -43,18 +42,48 @@ def check_family(model: nn.Module) -> None:
         raise NotFusedError(f"a {type(model).__name__} is not one of {', '.join(FAMILIES)}")
 
 
+def qkv_of(attention: Any) -> list[nn.Module]:
+    if hasattr(attention, "qkv_proj"):
+        return [attention.qkv_proj]
+    return [attention.q_proj, attention.k_proj, attention.v_proj]
+
+
+def gate_up_of(mlp: Any) -> list[nn.Module]:
+    return [mlp.gate_up_proj] if hasattr(mlp, "gate_up_proj") else [mlp.gate_proj, mlp.up_proj]
+
+
 def stack_projections(layer: Any) -> None:
-    stack_layers(layer.self_attn, QKV)
-    stack_layers(layer.mlp, GATE_UP, interleaves=True)
+    qkv, gate_up = qkv_of(layer.self_attn), gate_up_of(layer.mlp)
+    if len(qkv) == 1:
+        interleave_halves(*gate_up)
+    else:
+        stack_layers(layer.self_attn, qkv)
+        stack_layers(layer.mlp, gate_up, interleaves=True)
 
 
 def activation_of(mlp: Any) -> str:
-    return _ACTIVATIONS[type(mlp.act_fn).__name__]
+    return _ACTIVATIONS[type(getattr(mlp, "act_fn", None) or mlp.activation_fn).__name__]
 
 
 def window_of(attention: Any) -> int | None:
-    is_mistral = type(attention).__name__ == "MistralAttention"
-    return getattr(attention.config if is_mistral else attention, "sliding_window", None)
+    is_shared = type(attention).__name__ in ("MistralAttention", "Phi3Attention")
+    return getattr(attention.config if is_shared else attention, "sliding_window", None)
+
+
+def softcap_of(attention: Any) -> float | None:
+    is_capped = type(attention).__name__ == "Gemma2Attention"
+    return attention.attn_logit_softcapping if is_capped else None
+
+
+def logit_cap_of(model: Any) -> float | None:
+    is_capped = type(model).__name__ in ("Gemma2ForCausalLM", "Gemma3ForCausalLM")
+    return model.config.final_logit_softcapping if is_capped else None
+
+
+def rope_kinds(rotary: Any) -> list[tuple[str, ...]]:
+    """For each RoPE that layers may have, the further arguments of the module that makes it."""
+    kinds = rotary.rope_type
+    return [(kind,) for kind in kinds] if isinstance(kinds, dict) else [()]
 
 
 def check_fusable(model: Any, length: int) -> None:
@@ -73,13 +102,28 @@ def check_fusable(model: Any, length: int) -> None:
     attention, config = model.model.layers[0].self_attn, model.config
     if attention.head_dim % 8 or attention.head_dim > _MAX_HEAD_SIZE:
         raise NotFusedError(f"heads have size {attention.head_dim}, not a multiple of 8 up to 256")
-    if model.training and attention.attention_dropout:
+    if model.training and (attention.attention_dropout or getattr(config, "resid_pdrop", 0)):
         raise NotFusedError("the model is training, with dropout")
-    if not getattr(config, "is_causal", True):
+    if not (getattr(config, "is_causal", True) and attention.is_causal):
         raise NotFusedError("the model is not causal")
-    rope = model.model.rotary_emb.rope_type
-    if rope == "longrope" or ("dynamic" in rope and length > config.max_position_embeddings):
-        raise NotFusedError(f"its RoPE, {rope!r}, changes with the length")
+    for kind in rope_kinds(model.model.rotary_emb):
+        _check_rope(
+            config, config.rope_parameters[kind[0]] if kind else config.rope_parameters, length
+        )
+
+
+def _check_rope(config: Any, rope: dict[str, Any], length: int) -> None:
+    kind = rope["rope_type"]
+    if rope.get("partial_rotary_factor", 1) != 1:
+        raise NotFusedError("its RoPE turns only a part of each head")
+    if kind == "longrope" or "dynamic" in kind:
+        limit = (
+            rope["original_max_position_embeddings"]
+            if kind == "longrope"
+            else config.max_position_embeddings
+        )
+        if length > limit:
+            raise NotFusedError(f"its RoPE, {kind!r}, changes after {limit} tokens")
 
 
 @cache

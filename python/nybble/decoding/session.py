@@ -102,12 +102,12 @@ class Session:
         room = self._cache.slots.shape[1]
         if has_moved:
             buffers.rotations = self.ids.new_empty(
-                room, self._cache.form.head_size, dtype=torch.float32
+                len(self._decoder.rope_kinds), room, self._cache.form.head_size, dtype=torch.float32
             )
         else:
             buffers.graph = graph
         longest = max(self._lengths) + self._spare
-        buffers.rotations[:longest] = self._decoder.rotations(longest)
+        buffers.rotations[:, :longest] = self._decoder.rotations(longest)
         lengths = torch.tensor(self._lengths)
         places = torch.arange(len(lengths)) * room + lengths - 1
         buffers.counters.copy_(torch.stack([lengths - 1, lengths, places]))
@@ -131,7 +131,7 @@ class Session:
         return self._decoder(tokens, self._cache, None if every_position else sent[5])
 
     def _tokens(self, ids: Tensor, positions: Tensor, places: Tensor, lengths: Tensor) -> Tokens:
-        rotations = self._buffers.rotations.index_select(0, positions)
+        rotations = self._buffers.rotations.index_select(1, positions).unbind()
         slots = self._cache.slots.view(-1).index_select(0, places)
         return Tokens(ids, rotations, slots, lengths, self._cache.table)
 

@@ -3,9 +3,27 @@
 
 #include <cmath>
 
-#include "formats/number.h"
+#include "numbers/number.h"
 
 namespace nybble {
+
+/// `fminf` and `fmaxf` for a `bound` that is a number. On the host those are calls, which keep a
+/// loop from being vectorised.
+NYBBLE_HD float no_more_than(float value, float bound) {
+#ifdef __CUDA_ARCH__
+  return fminf(value, bound);
+#else
+  return value < bound ? value : bound;
+#endif
+}
+
+NYBBLE_HD float no_less_than(float value, float bound) {
+#ifdef __CUDA_ARCH__
+  return fmaxf(value, bound);
+#else
+  return value > bound ? value : bound;
+#endif
+}
 
 /// NaN becomes 0.
 struct Int8 {
@@ -15,7 +33,7 @@ struct Int8 {
 
   /// The nearest int8, still as a float. From 2^23 up, floats are whole numbers.
   NYBBLE_HD static float rounded(float value) {
-    return fminf(fmaxf(value, -kMax - 1), kMax) + 0x1.8p23F - 0x1.8p23F;
+    return no_more_than(no_less_than(value, -kMax - 1), kMax) + 0x1.8p23F - 0x1.8p23F;
   }
 
   NYBBLE_HD static Int8 from(float value) {
@@ -48,7 +66,7 @@ struct E4M3 {
   NYBBLE_HD static E4M3 from(float value) {
     const auto word = std::bit_cast<uint32_t>(value);
     if (std::isnan(value)) return {0x7f};
-    const float size = fminf(fabsf(value), kMax);
+    const float size = no_more_than(fabsf(value), kMax);
     const auto magnitude = std::bit_cast<uint32_t>(size);
     // Floats near 2^14 are as far apart as the subnormals, so the sum does the rounding.
     const uint32_t result =

@@ -1,36 +1,30 @@
 // The GPU side of team.h. A team is a block, or some lanes of a warp.
 #pragma once
 
+#include "device/team.h"
 #include "ptx/sync.cuh"
 #include "runtime/launch.cuh"
-#include "runtime/team.h"
 
 namespace nybble {
 
 class ThreadTeam {
  public:
-  /// `shared` has the scratch, then a word of 64 bits for each warp.
-  __device__ ThreadTeam(int size, uint32_t* shared, int scratch_words)
-      : size_(size), scratch_(shared), exchange_(shared + scratch_words) {}
+  /// `exchange` is shared memory, with a word for each warp of a team that has several.
+  __device__ explicit ThreadTeam(int size, uint64_t* exchange = nullptr)
+      : size_(size), exchange_(exchange) {}
 
   __device__ int rank() const { return threadIdx.x & (size_ - 1); }
   __device__ int size() const { return size_; }
-  __device__ static void sync() { __syncthreads(); }
 
   template <class Value, class Combine>
   __device__ Value reduce(Value value, const Combine& combine) const {
     value = over_lanes(value, min(size_, 32), combine);
     if (size_ <= 32) return value;
     Value* exchange = reinterpret_cast<Value*>(exchange_);
-    sync();
+    __syncthreads();
     if (threadIdx.x % 32 == 0) exchange[threadIdx.x / 32] = value;
-    sync();
+    __syncthreads();
     return over_lanes(exchange[threadIdx.x & (size_ / 32 - 1)], size_ / 32, combine);
-  }
-
-  __device__ uint32_t& scratch(int index) const { return scratch_[index]; }
-  __device__ void add_to_scratch(int index, uint32_t value) const {
-    atomicAdd(scratch_ + index, value);
   }
 
  private:
@@ -44,8 +38,7 @@ class ThreadTeam {
   }
 
   int size_;
-  uint32_t* scratch_;
-  uint32_t* exchange_;
+  uint64_t* exchange_;
 };
 
 template <class Job>
@@ -58,9 +51,9 @@ struct TeamParams {
 template <class Job>
 __global__ void __maxnreg__(Job::kRegisters)
     team_kernel(const __grid_constant__ TeamParams<Job> params) {
-  extern __shared__ __align__(8) uint32_t team_memory[];
+  extern __shared__ uint64_t team_memory[];
   const auto& [job, count, shift] = params;
-  const ThreadTeam team(1 << shift, team_memory, Job::kScratchWords);
+  const ThreadTeam team(1 << shift, team_memory);
   const int64_t index = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) >> shift;
   ptx::start_next_kernel();
   if (int64_t{blockIdx.x} * blockDim.x >> shift >= count) return ptx::stay_idle();
@@ -75,7 +68,7 @@ void cuda_for_each_team(Device device, Stream stream, int64_t count, int threads
   const int block = threads > 32 ? threads : 256;
   LaunchShape shape{.grid = dim3(ceil_div(count * threads, block)),
                     .threads = block,
-                    .shared_bytes = 4 * Job::kScratchWords + 8 * block / 32,
+                    .shared_bytes = 8 * block / 32,
                     .overlaps = gpu.backend == Backend::kHopper};
   // Small blocks on some SMs would make those of later kernels double up on others.
   if (shape.overlaps && shape.grid.x <= gpu.sms) {
