@@ -46,7 +46,7 @@ class Launcher {
 
   // Returns whether tensor copies can read the caches, which that kernel needs.
   bool launch_tokens(const TokenPlan& plan, const layers::AppendHeads* append) const {
-    const int keys = DecodeSizes::of(problem_.d, 2).step_keys();
+    const int keys = DecodeSizes::of(problem_.d, size_of(problem_.kv_dtype)).step_keys();
     const auto k = TileCopy::of(problem_, problem_.k, keys, true);
     const auto v = TileCopy::of(problem_, problem_.v, keys, true);
     if (!k.has_map || !v.has_map || 1 << k.run_shift != keys) return false;
@@ -56,7 +56,7 @@ class Launcher {
                              append != nullptr,
                              append != nullptr ? *append : layers::AppendHeads{},
                              {k.map, v.map}};
-    dispatch_half(problem_.kv_dtype, [&]<class T>() { launch_instance<T>(params, stream_); });
+    dispatch_half(problem_.q_dtype, [&]<class T>() { launch_instance<T>(params, stream_); });
     return true;
   }
 

@@ -11,8 +11,9 @@ namespace {
 
 // A small merge waits on latency, so its blocks fit beside the decode kernel's. One of many or
 // large parts needs many loads in flight.
-template <bool kLarge>
+template <bool kLarge_>
 struct MergeSizes {
+  static constexpr bool kLarge = kLarge_;
   static constexpr int kThreads = kLarge ? 256 : 64;
   static constexpr int kRegisters = kLarge ? 64 : 40;
   static constexpr int kAtOnce = kLarge ? 6 : 2;  // Parts that a thread reads.
@@ -32,12 +33,17 @@ struct MergeParams {
   int part_step;  // In places.
 };
 
+// One past the last has no keys. A small merge is quicker if it reads the last one in its place.
+template <bool kBranches>
 __device__ __forceinline__ Partial read_part(const MergeParams& params, const Part& own, int index,
                                              int row, int col) {
+  if (kBranches && index >= own.count) return {};
+  const int wanted = min(index, own.count - 1);
   const int last = params.store.block_places - 1;  // A first part has its block's last place.
   const int place =
-      (blockIdx.x & ~last) + (index - own.index) * params.part_step + (index == 0 ? last : 0);
-  return params.store.get(place, row, col, index < own.count);
+      (blockIdx.x & ~last) + (wanted - own.index) * params.part_step + (wanted == 0 ? last : 0);
+  const Partial part = params.store.get(place, row, col);
+  return index == wanted ? part : Partial{};
 }
 
 // Over the lanes that are a multiple of `nearest` apart, which is 4, 8 or 16.
@@ -84,7 +90,7 @@ __global__ void __maxnreg__(Sizes::kRegisters)
       Partial parts[1 + Sizes::kAtOnce] = {all};
 #pragma unroll
       for (int i = 0; i < Sizes::kAtOnce; ++i)
-        parts[1 + i] = read_part(params, part, index + i * ways, row, col);
+        parts[1 + i] = read_part<Sizes::kLarge>(params, part, index + i * ways, row, col);
       all = Partial::sum(parts);
     }
     if (ways > 1) all = sum_over_lanes(all, 1 << lane_shift);

@@ -38,7 +38,9 @@ template <class Kv>
 void launch_instance(const Params<MlaPlan>& params, Stream stream);
 template <class Kv>
 void launch_instance(const Params<PrefillPlan>& params, Stream stream);
-template <class Kv>
+
+/// Here the type is that of the queries.
+template <class Q>
 void launch_instance(const TokenParams& params, Stream stream);
 
 /// Launches the kernel that merges the parts in `store`. A unit's lie `team_size` blocks apart.

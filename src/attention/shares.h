@@ -74,12 +74,10 @@ struct PartStore {
     if (col == 0) put(place, row, part.weights);
   }
 
-  /// A part without keys, unless it is `wanted`.
-  __device__ Partial get(int place, int row, int col, bool wanted) const {
-    auto words = std::bit_cast<std::array<uint32_t, 6>>(Partial{});
-    ptx::load_if<8>(&words[0], weights(place, row), wanted);
-    ptx::load_if<16>(&words[2], sums(place, row) + col, wanted);
-    return std::bit_cast<Partial>(words);
+  __device__ Partial get(int place, int row, int col) const {
+    const float2 two = __ldcg(reinterpret_cast<const float2*>(weights(place, row)));
+    const float4 four = __ldcg(reinterpret_cast<const float4*>(sums(place, row) + col));
+    return {{two.x, two.y}, {four.x, four.y, four.z, four.w}};
   }
 #endif
 

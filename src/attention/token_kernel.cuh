@@ -10,6 +10,7 @@
 #pragma once
 
 #include "attention/params.h"
+#include "attention/queries.cuh"
 #include "attention/tile_feed.cuh"
 #include "attention/warp_sums.cuh"
 #include "device/constants.cuh"
@@ -20,11 +21,17 @@ namespace nybble::attn {
 
 inline constexpr int kTokenThreads = 64 * kDecodeWarps;
 
+/// Q is the format of queries and new tokens.
+template <class Q_, class Kv, int kD>
+struct TokenShape : DecodeShape<Kv, kD> {
+  using Q = Q_;
+};
+
 template <class Shape>
 struct TokenBlock {
   static constexpr int kSlabBytes = Shape::kTileKeys * kSlabRowBytes;
   static constexpr int kValues = Shape::kKSlabs * kSlabBytes;  ///< In a slot, after the keys.
-  static constexpr int kRowBytes = 2 * Shape::kD;
+  static constexpr int kRowBytes = sizeof(typename Shape::Kv) * Shape::kD;
 
   // In shared memory, after the slots.
   static constexpr int kQueries = TokenPlan::kSlots * 2 * kValues;
@@ -32,6 +39,12 @@ struct TokenBlock {
   static constexpr int kNewSlot = kNewRows + 2 * kRowBytes;
   static constexpr int kBarriers = kNewSlot + 16;
   static constexpr int kTotals = kBarriers + 8 * kDecodeWarps * TokenPlan::kSlots;
+  static constexpr int kScales = kTotals + 16 * kDecodeWarps * kWarpRows;
+
+  /// With e4m3 keys, what a row of the queries in fp16 is worth.
+  __device__ float& scale_of(int row) const {
+    return ptx::shared_at<float>(shared + kScales + 4 * row);
+  }
 
   /// A barrier on which each thread of the second warpgroup arrives once the heads are ready.
   __device__ ptx::SharedAddress heads() const { return shared + kNewSlot + 8; }
@@ -51,7 +64,8 @@ struct TokenBlock {
 template <class Shape>
 __device__ __forceinline__ void prepare_heads(const TokenBlock<Shape>& block) {
   using Block = TokenBlock<Shape>;
-  using Append = layers::Append<typename Shape::T>;
+  using Append = layers::Append<typename Shape::Q>;
+  using Stored = layers::Vector<typename Shape::Kv, 4>;
   const int thread = threadIdx.x % 128;
   const ptx::SharedAddress queries = block.shared + Block::kQueries;
   for (int byte = 16 * thread; byte < Block::kNewSlot - Block::kQueries; byte += 16 * 128)
@@ -80,16 +94,31 @@ __device__ __forceinline__ void prepare_heads(const TokenBlock<Shape>& block) {
 #pragma unroll 1
   for (int row = thread / team.size(); row < block.rows + 2; row += 128 / team.size()) {
     const auto put = [&](void* target, int quad, const float(&four)[4]) {
-      const int offset = row < block.rows
-                             ? Slabs{kWarpRows}.offset(row, 4 * quad)
-                             : Shape::kQBytes + (row - block.rows) * Block::kRowBytes + 8 * quad;
-      Append::Four::store(&ptx::shared_at<char>(queries + offset), 0, four);
+      const int offset = row < block.rows ? Slabs{kWarpRows}.offset(row, 4 * quad)
+                                          : Shape::kQBytes + (row - block.rows) * Block::kRowBytes +
+                                                sizeof(Stored) * quad;
+      char* own = &ptx::shared_at<char>(queries + offset);
+      if (Shape::kNarrow && row < block.rows) return Append::Four::store(own, 0, four);
+      Stored::store(own, 0, four);
       if (row >= block.rows && target != nullptr && block.part == 0)
-        Append::Four::store(target, quad, four);
+        Stored::store(target, quad, four);
     };
     const int slot = job.transform(team, block.sequence, head_of(row), put);
     if (thread == 0) new_slot = slot;
   }
+}
+
+/// Follows that for e4m3 keys.
+template <class Shape>
+__device__ __forceinline__ void convert_heads(const TokenBlock<Shape>& block) {
+  const ptx::SharedAddress queries = block.shared + block.kQueries;
+  const int row = threadIdx.x % 128 / 8;
+  __syncwarp();
+  ptx::named_barrier(2, 128);
+  const float scale = convert_query<Shape::kQSlabs, kWarpRows>(
+      std::is_same_v<typename Shape::Q, Float16> ? DType::kFloat16 : DType::kBFloat16, queries, row,
+      [&](int col, uint4 eight) { StepProduct<Shape>::put_query(queries, row, col, eight); });
+  if (threadIdx.x % 8 == 0) block.scale_of(row) = scale;
 }
 
 template <class Shape>
@@ -111,7 +140,13 @@ class TokenWarp {
     const bool has_bad_page = __any_sync(~0U, is_wanted(lane()) && !problem_.k.has_page(page_));
     ptx::wait_for_previous_kernel();
     const float scale = problem_.scoring.scale();
-    Softmax<typename Shape::T> softmax(problem_.scoring, scale, scale,
+    float scales[] = {scale, scale};
+    if constexpr (Shape::kNarrow) {
+      ptx::mbarrier_wait(block_.heads(), 0);
+      for (int r = 0; r < 2; ++r)
+        scales[r] *= block_.scale_of(min(lane() / 4 + 8 * r, block_.rows - 1));
+    }
+    Softmax<typename Shape::T> softmax(problem_.scoring, scales[0], scales[1],
                                        sequence_.is_bad || has_bad_page);
     typename Product::Sums sums = {};
     ptx::mbarrier_wait(block_.heads(), 0);
@@ -227,7 +262,7 @@ class TokenWarp {
   __device__ __forceinline__ void copy() const {
     const RingSlot slot = slot_of(lane());
     const bool copies = is_wanted(lane());
-    ptx::mbarrier_expect(slot.full(), copies ? 2 * kStepKeys * Block::kRowBytes : 0);
+    ptx::mbarrier_expect(slot.full(), copies ? 2 * kStepKeys * Shape::kKSlabs * kSlabRowBytes : 0);
     if (!copies) return;
     for_each_box([&](int box, const void* map, const int32_t(&corner)[4]) {
       ptx::cp_async_tensor(slot.data + box * Block::kSlabBytes, map, corner, slot.full(), policy_);
@@ -280,8 +315,8 @@ class TokenWarp {
         const Output& output = problem_.output;
         const Query query{block_.sequence, 0, block_.kv_head * block_.rows + row};
         // Code that runs once is slow to fetch, so the usual case has a short form.
-        if (__builtin_expect(output.is_plain && output.dtype == problem_.kv_dtype, true)) {
-          output.finish_plain<typename Shape::T>(query, col, all);
+        if (__builtin_expect(output.is_plain && output.dtype == problem_.q_dtype, true)) {
+          output.finish_plain<typename Shape::Q>(query, col, all);
         } else {
           output.finish(query, col, all, LaneBlockMax{});
         }
@@ -359,16 +394,21 @@ __global__ void __maxnreg__(120) token_kernel(const __grid_constant__ TokenParam
     ptx::shrink_registers<64>();
     warm_constants(params);
     prepare_heads(block);
+    if constexpr (Shape::kNarrow) convert_heads(block);
     ptx::mbarrier_arrive(block.heads());
   }
 }
 
-template <class Kv>
+template <class Q>
 void launch_instance(const TokenParams& params, Stream stream) {
+  const Problem& problem = params.problem;
   const LaunchShape shape{dim3(params.plan.blocks), kTokenThreads, params.plan.shared_bytes};
-  dispatch<64, 128>(DecodeSizes::of(params.problem.d, sizeof(Kv)).d, [&](auto d) {
-    launch_kernel<token_kernel<DecodeShape<Kv, decltype(d)::value>>>(shape, params,
-                                                                     params.problem.device, stream);
+  dispatch<64, 128>(DecodeSizes::of(problem.d, size_of(problem.kv_dtype)).d, [&](auto d) {
+    const auto launch = [&]<class Kv>(Kv) {
+      launch_kernel<token_kernel<TokenShape<Q, Kv, decltype(d)::value>>>(shape, params,
+                                                                         problem.device, stream);
+    };
+    problem.kv_dtype == problem.q_dtype ? launch(Q{}) : launch(E4M3{});
   });
 }
 

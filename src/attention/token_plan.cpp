@@ -19,13 +19,13 @@ std::optional<TokenPlan> TokenPlan::of(const Problem& problem, const GpuInfo& gp
                                        bool appends) {
   const Sequences& sequences = problem.sequences;
   const int64_t units = int64_t{sequences.count} * problem.kv_heads;
-  if (gpu.backend != Backend::kHopper || size_of(problem.kv_dtype) != 2 || problem.d > 128 ||
+  if (gpu.backend != Backend::kHopper || size_of(problem.q_dtype) != 2 || problem.d > 128 ||
       sequences.q_starts || sequences.q_room != 1 || problem.group.value() > kWarpRows ||
       sequences.kv_starts || sequences.tree || problem.k.table.data != problem.v.table.data ||
       (problem.k.heads.outer_stride == 0) != (problem.v.heads.outer_stride == 0) || units > gpu.sms)
     return std::nullopt;
 
-  const int tile_keys = DecodeSizes::of(problem.d, 2).tile_keys();
+  const int tile_keys = DecodeSizes::of(problem.d, size_of(problem.kv_dtype)).tile_keys();
   const int tiles =
       std::min(ceil_div(sequences.kv_room, tile_keys), sequences.window / tile_keys + 2);
   may_split = may_split && workspace_bytes(problem.dv, gpu) >=

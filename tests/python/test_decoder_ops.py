@@ -1,6 +1,6 @@
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nybble
@@ -89,6 +89,7 @@ def test_append_kv_past_32_bit_offsets(gpu):
     assert torch.equal(cache[-1, -1].half(), torch.cat([k, -k], -1)[0].to(E4M3).half())
 
 
+@settings(max_examples=120)
 @given(
     lengths=st.lists(
         st.sampled_from([1, 2, 16, 17, 64, 65, 192, 193, 700, 1500]), min_size=1, max_size=5
@@ -100,8 +101,9 @@ def test_append_kv_past_32_bit_offsets(gpu):
     kind=HALVES,
     norms=st.booleans(),
     settled=st.booleans(),
+    narrow=st.booleans(),
 )
-def test_append_and_attend(device, lengths, heads, d, page, window, kind, norms, settled):
+def test_append_and_attend(device, lengths, heads, d, page, window, kind, norms, settled, narrow):
     batch, width = len(lengths), -(-max(lengths) // page)
     sizes = [heads[0], heads[1], heads[1]]
     packed = torch.randn(batch, sum(sizes), d, device=device).to(kind)
@@ -114,9 +116,11 @@ def test_append_and_attend(device, lengths, heads, d, page, window, kind, norms,
         caches[:, own[: length - 1]] = torch.randn(2, length - 1, heads[1], d, device=device).to(
             kind
         )
+    caches = caches.to(E4M3 if narrow else kind)
     kv_lens = torch.tensor(lengths, dtype=torch.int32, device=device)
     slots = rows[range(batch), kv_lens - 1].int()
     options = {"rotations": torch.rand(batch, d, device=device)}
+    options |= {"k_scale": 0.5, "v_scale": 0.25} if narrow else {}
     if norms:
         options |= {name: torch.rand(d, device=device).to(kind) for name in ("q_norm", "k_norm")}
     apart, (q, k, v) = caches.clone(), packed.clone().split(sizes, 1)
@@ -125,9 +129,11 @@ def test_append_and_attend(device, lengths, heads, d, page, window, kind, norms,
     operands = (*packed.split(sizes, 1), *caches.unflatten(1, (-1, page)), slots, kv_lens, table)
     result = nybble.append_and_attend(*operands, window=window, is_settled=settled, **options)
 
-    torch.testing.assert_close(caches, apart, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(caches.float(), apart.float(), rtol=0, atol=0, equal_nan=True)
     for index, length in enumerate(lengths):
-        seen = apart[:, rows[index, :length][-(window or length) :]].double()
+        seen = apart.float()[:, rows[index, :length][-(window or length) :]].double()
+        seen[0] *= options.get("k_scale", 1)
+        seen[1] *= options.get("v_scale", 1)
         keys, values = seen.repeat_interleave(heads[0] // heads[1], 2)
         weights = (torch.einsum("hd,khd->hk", q[index].double(), keys) / d**0.5).softmax(1)
         exact, size = (torch.einsum("hk,khd->hd", weights, x) for x in (values, values.abs()))
