@@ -34,16 +34,14 @@ def test_any_form(gpu, sizes, k, form, dtype, has_bias, residual_kind, margin):
     buffer = poisoned(m + 2, n + 2 * margin, like=w)
     out = buffer[1:-1, margin : margin + n]
     residual = residual_kind and (out if residual_kind == "in place" else out.clone()).normal_()
-    added = (bias.double() if has_bias else out.new_zeros(n)) + (
-        residual.double() if residual_kind else 0
-    )
+    added = residual.double() if residual_kind else 0
 
     nybble.linear(x, w, bias, None, residual, out, x_scale=scales)
 
     if form in FORMS:
-        assert_right(out, w, exact_x, values, added, gain=4)
+        assert_right(out, w, exact_x, values, bias if has_bias else 0, lambda sums: sums + added)
     else:
-        assert_within_a_rounding(out, x, values, added, gain=4)
+        assert_within_a_rounding(out, x, values, bias, lambda sums: sums + added)
     assert buffer.isnan().sum() == buffer.numel() - m * n
 
 
