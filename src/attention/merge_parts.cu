@@ -103,6 +103,17 @@ __global__ void __maxnreg__(Sizes::kRegisters)
   }
 }
 
+// From a guess at a unit's parts. The bounds are measured on an H100.
+bool is_large(const Problem& problem, const PartStore& store, int quads) {
+  constexpr double kLeastPartKeys = 32;
+  const Sequences& sequences = problem.sequences;
+  const double units = static_cast<double>(sequences.count) * problem.kv_heads *
+                       ceil_div(std::max(problem.typical_rows(), 1), store.rows);
+  const double parts = std::min(store.places / units / store.block_places,
+                                std::min(sequences.kv_room, sequences.window) / kLeastPartKeys);
+  return parts > (quads > 2048 ? 2.5 : quads > 512 ? 4.5 : 64);
+}
+
 }  // namespace
 
 void launch_merge(const Problem& problem, const PartStore& store, int team_size, bool overlaps,
@@ -116,14 +127,8 @@ void launch_merge(const Problem& problem, const PartStore& store, int team_size,
         {.grid = dim3(store.places, blocks), .threads = Sizes::kThreads, .overlaps = overlaps},
         params, problem.device, stream);
   };
-  const int64_t units = int64_t{problem.sequences.count} * problem.kv_heads *
-                        ceil_div(std::max(problem.typical_rows(), 1), store.rows);
-  const double parts =
-      static_cast<double>(store.places / store.block_places) / static_cast<double>(units);
-  // Measured on an H100.
-  parts > (quads > 512 ? 2.5 : 64)
-      ? launch(MergeSizes<true>{}, std::min(ceil_div(quads, 1024), 4))
-      : launch(MergeSizes<false>{}, std::min(ceil_div(quads, 256), 16));
+  is_large(problem, store, quads) ? launch(MergeSizes<true>{}, std::min(ceil_div(quads, 1024), 4))
+                                  : launch(MergeSizes<false>{}, std::min(ceil_div(quads, 256), 16));
 }
 
 }  // namespace nybble::attn
