@@ -35,6 +35,8 @@ class Job {
     const Range keys = problem_.keys_of(work_.sequence, work_.rows);
     for (int done = 0; done < keys.count; done += kStepKeys) {
       const Range step{keys.first + done, std::min(kStepKeys, keys.count - done)};
+      const int later = done + 2 * kStepKeys;
+      prefetch({keys.first + later, std::min(kStepKeys, keys.count - later)});
       load(keys_, problem_.k, step, problem_.d);
       if (!problem_.v_is_k) load(values_, problem_.v, step, problem_.dv);
       for (int row = 0; row < work_.rows.count; ++row) attend(row, step);
@@ -57,6 +59,17 @@ class Job {
     if (dtype == DType::kFloat16) return convert<Float16>(row, source, count);
     if (dtype == DType::kBFloat16) return convert<BFloat16>(row, source, count);
     convert<E4M3>(row, source, count);
+  }
+
+  // One head's rows lie too far apart for the processor to foresee.
+  NYBBLE_HD void prefetch(Range step) const {
+    for (const Cache* cache : {&problem_.k, &problem_.v}) {
+      for (int key = step.first; key <= step.last(); ++key) {
+        const char* row =
+            cache->row(work_.sequence, cache->page_of(work_.sequence, key), key, work_.kv_head);
+        for (int byte = 0; byte < cache->row_bytes; byte += 64) __builtin_prefetch(row + byte);
+      }
+    }
   }
 
   // Keys past the step's end repeat its last one, and get no weight.

@@ -101,17 +101,35 @@ class Job {
     }
   }
 
+  // The compiler may reorder a sum of integers, but not one of floats.
+  template <int kTokens>
+  NYBBLE_HD void find_dots(Dot (&dots)[kTokens][kWidth], int token, Range cols) const {
+    using Part = std::conditional_t<kIsFp8, Floats, Value>;
+    std::conditional_t<kIsFp8, Floats, Dot> sums[kTokens][kWidth] = {};
+    for (int part = 0; part < cols.count / (kIsFp8 ? kLanes : 1); ++part) {
+      const auto at = [&](const Value* row) -> const Part& {
+        return reinterpret_cast<const Part*>(row + cols.first)[part];
+      };
+      for (int j = 0; j < kTokens; ++j) {
+        for (int i = 0; i < kWidth; ++i) sums[j][i] += at(w_[i]) * at(x_[token + j]);
+      }
+    }
+    for (int i = 0; i < kTokens * kWidth; ++i) {
+      if constexpr (kIsFp8) {
+        dots[i / kWidth][i % kWidth] = add_lanes(sums[i / kWidth][i % kWidth]);
+      } else {
+        dots[i / kWidth][i % kWidth] = sums[i / kWidth][i % kWidth];
+      }
+    }
+  }
+
   template <int kTokens>
   NYBBLE_HD void multiply(int row, int token, int chunks) {
     const int cols = chunks * kChunkCols;
     const int step = kHasGroups && !layout_.per_channel ? kChunkCols / layout_.block_groups : cols;
     for (int first = 0; first < cols; first += step) {
       Dot dots[kTokens][kWidth] = {};
-      for (int col = first; col < first + step / kSpanCols * kSpanCols; ++col) {
-        for (int j = 0; j < kTokens; ++j) {
-          for (int i = 0; i < kWidth; ++i) dots[j][i] += w_[i][col] * x_[token + j][col];
-        }
-      }
+      find_dots(dots, token, {first, step / kSpanCols * kSpanCols});
       for (int j = 0; j < kTokens; ++j) {
         for (int i = 0; i < kWidth; ++i) {
           const auto dot = static_cast<Sum>(dots[j][i]);
