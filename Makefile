@@ -5,6 +5,7 @@ export PATH := $(BIN):$(PATH)
 
 SOURCES := CMakeLists.txt $(shell find include src python -type f -not -name '*.pyc')
 CXX_FILES = $(shell git ls-files '*.h' '*.cpp' '*.cuh' '*.cu')
+CPU_TESTS := $(patsubst %,tests/python/test_%.py,attention byte_linear cpu dense invariance linear)
 
 .PHONY: all demo test test-programs test-install test-sanitized lint format clean
 
@@ -17,6 +18,9 @@ test: test-programs test-install test-sanitized .venv/group-test
 	build/tests/cpp/nybble_tests --gtest_brief=1
 	NYBBLE_BACKEND=portable build/tests/cpp/nybble_tests --gtest_brief=1 --gtest_filter='*/gpu:Gpu.*'
 	NYBBLE_BACKEND=portable $(BIN)/pytest --quiet -m gpu
+	for set in avx2 plain; do \
+	  NYBBLE_CPU=$$set $(BIN)/pytest --quiet -m 'not gpu' $(CPU_TESTS) || exit; \
+	done
 	$(BIN)/pytest
 
 lint: test-programs .venv/group-lint
@@ -59,7 +63,9 @@ test-sanitized: .venv/group-build
 	  -DCMAKE_BUILD_TYPE=None --log-level=WARNING \
 	  -DCMAKE_CXX_FLAGS='-O1 -fsanitize=address,undefined -fno-sanitize-recover=all'
 	$(BIN)/cmake --build build/sanitized --target nybble_tests
-	build/sanitized/tests/cpp/nybble_tests --gtest_brief=1
+	for set in '' avx2 plain; do \
+	  NYBBLE_CPU=$$set build/sanitized/tests/cpp/nybble_tests --gtest_brief=1 || exit; \
+	done
 
 # Builds the example from nybble's sources without nvcc, installs nybble, and builds it against that.
 test-install: .venv/group-build

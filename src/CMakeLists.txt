@@ -18,8 +18,6 @@ add_library(nybble STATIC
   gemm/blas_plan.cpp
   gemm/call.cpp
   gemm/cpu.cpp
-  gemm/cpu_bytes.cpp
-  gemm/cpu_dense.cpp
   gemm/decode_plan.cpp
   gemm/linear.cpp
   gemm/plan.cpp
@@ -31,6 +29,7 @@ add_library(nybble STATIC
   layers/norm.cpp
   layers/sample.cpp
   runtime/check.cpp
+  runtime/cpu_vectors.cpp
   runtime/device.cpp
 )
 add_library(nybble::nybble ALIAS nybble)
@@ -50,7 +49,7 @@ target_link_libraries(nybble PRIVATE $<BUILD_INTERFACE:nybble_internal> OpenMP::
 # The CPU kernel's products are exact or fused on purpose. Elsewhere, fusing would make the
 # quantizer's codes depend on the processor. Without traps, conversions that branch are vectorised.
 target_compile_options(nybble PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off -fno-trapping-math>)
-set_source_files_properties(attention/cpu.cpp gemm/cpu.cpp gemm/cpu_dense.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+set_source_files_properties(attention/cpu.cpp gemm/cpu.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 
 if(NYBBLE_CUDA)
   add_library(nybble_hopper OBJECT

@@ -1,19 +1,20 @@
-// Attention on the CPU. A job is a few rows of one KV head. It converts a few keys at a time to
-// fp32.
+// Attention on the CPU. A job is some rows of one KV head, which lie side by side in a vector or
+// two. A row has one lane, or if there are few, several that take its columns in turn. The job
+// converts a step of keys at a time to fp32, and then their values.
 #include "attention/cpu.h"
 
 #include <algorithm>
 #include <vector>
 
+#include "numbers/cpu_floats.h"
 #include "runtime/check.h"
-#include "runtime/cpu_vectors.h"
 
 namespace nybble::attn {
 namespace {
 
 constexpr Checker kCheck("attention");
-constexpr int kJobRows = 16;
-constexpr int kStepKeys = kLanes;
+constexpr int kWorkRows = 32;
+constexpr int kStepKeys = 32;
 
 struct Work {
   Sequence sequence;
@@ -21,25 +22,57 @@ struct Work {
   Range rows;
 };
 
+// One copy serves all kinds of jobs.
+__attribute__((noinline)) void store_row(const Problem& problem, Query query, Weights weights,
+                                         float* sums) {
+  const float factor = problem.output.normalize(query, weights, true);
+  for (int col = 0; col < problem.dv; ++col) sums[col] *= factor;
+  const auto block_max = [sums](int col, float top) {
+    for (int i = 0; i < Output::kBlockCols; ++i)
+      top = Output::top_magnitude(top, sums[col - col % Output::kBlockCols + i]);
+    return top;
+  };
+  for (int col = 0; col < problem.dv; col += 4)
+    problem.output.store(query, col, {sums[col], sums[col + 1], sums[col + 2], sums[col + 3]},
+                         block_max);
+}
+
+template <class Set, int kVectors, int kRowLanes>
 class Job {
-  using Row = Floats[kMlaKeySize / kLanes];
+  using Floats = typename Set::Floats;
+  static constexpr int kLanes = kVectors * Set::kLanes;
+  // Slices whose sums the registers hold.
+  static constexpr int kAtOnce = Set::kLanes == 16 ? 8 : 8 / kVectors;
+
+  // For each row: adjacent columns, or one value as many times.
+  struct Slice {
+    Floats vectors[kVectors];
+
+    NYBBLE_HD float& operator[](int lane) { return reinterpret_cast<float*>(vectors)[lane]; }
+  };
 
  public:
+  static constexpr int kRows = kLanes / kRowLanes;
+
   NYBBLE_HD Job(const Problem& problem, const Work& work) : problem_(problem), work_(work) {}
 
   NYBBLE_HD void run() {
+    std::fill_n(queries_, problem_.d / kRowLanes, Slice{});
+    std::fill_n(sums_, round_up(problem_.dv / kRowLanes, kAtOnce), Slice{});
+    for_each_lane([&](int lane) { tops_[lane] = -INFINITY; });
     for (int row = 0; row < work_.rows.count; ++row) {
-      convert(queries_[row], problem_.q_row(query(row)), problem_.q_dtype, problem_.d);
-      std::fill_n(sums_[row], problem_.dv / kLanes, Floats{});
+      cpu::to_floats<Set>(cached_, problem_.q_row(query(row)), problem_.q_dtype, problem_.d);
+      for (int col = 0; col < problem_.d; ++col) at(queries_, row, col) = cached_[col];
     }
     const Range keys = problem_.keys_of(work_.sequence, work_.rows);
     for (int done = 0; done < keys.count; done += kStepKeys) {
       const Range step{keys.first + done, std::min(kStepKeys, keys.count - done)};
-      const int later = done + 2 * kStepKeys;
-      prefetch({keys.first + later, std::min(kStepKeys, keys.count - later)});
-      load(keys_, problem_.k, step, problem_.d);
-      if (!problem_.v_is_k) load(values_, problem_.v, step, problem_.dv);
-      for (int row = 0; row < work_.rows.count; ++row) attend(row, step);
+      load(problem_.k, step, keys, problem_.d);
+      Set::call([&] { find_scores(step.count); });
+      if (step.first < certain_.first || step.last() > certain_.last()) mask(step);
+      weigh(step.count);
+      if (!problem_.v_is_k) load(problem_.v, step, keys, problem_.dv);
+      Set::call([&] { add_values(step.count); });
     }
     for (int row = 0; row < work_.rows.count; ++row) store(row);
   }
@@ -49,94 +82,142 @@ class Job {
     return problem_.query(work_.sequence, work_.kv_head, work_.rows.first + row);
   }
 
-  template <class T>
-  NYBBLE_HD static void convert(Row& row, const char* source, int count) {
-    auto* values = reinterpret_cast<float*>(row);
-    for (int i = 0; i < count; ++i) values[i] = reinterpret_cast<const T*>(source)[i].value();
+  NYBBLE_HD static float& at(Slice* slices, int row, int col) {
+    return slices[col / kRowLanes][row * kRowLanes + col % kRowLanes];
   }
 
-  NYBBLE_HD static void convert(Row& row, const char* source, DType dtype, int count) {
-    if (dtype == DType::kFloat16) return convert<Float16>(row, source, count);
-    if (dtype == DType::kBFloat16) return convert<BFloat16>(row, source, count);
-    convert<E4M3>(row, source, count);
+  // Without the pragma, such a loop would be unrolled and not vectorised.
+  template <class Function>
+  NYBBLE_HD static void for_each_lane(const Function& function) {
+#pragma omp simd
+    for (int lane = 0; lane < kLanes; ++lane) function(lane);
   }
 
-  // One head's rows lie too far apart for the processor to foresee.
-  NYBBLE_HD void prefetch(Range step) const {
-    for (const Cache* cache : {&problem_.k, &problem_.v}) {
-      for (int key = step.first; key <= step.last(); ++key) {
-        const char* row =
-            cache->row(work_.sequence, cache->page_of(work_.sequence, key), key, work_.kv_head);
-        for (int byte = 0; byte < cache->row_bytes; byte += 64) __builtin_prefetch(row + byte);
+  // The last key is repeated, and each row padded with zeros, up to what `multiply` reads.
+  NYBBLE_HD void load(const Cache& cache, Range step, Range all, int size) {
+    const auto row_of = [&](int key) {
+      return cache.row(work_.sequence, cache.page_of(work_.sequence, key), key, work_.kv_head);
+    };
+    for (int i = 0; i < round_up(step.count, kAtOnce); ++i) {
+      const int key = std::min(step.first + i, step.last());
+      if (key + kStepKeys <= all.last()) cpu::prefetch(row_of(key + kStepKeys), cache.row_bytes);
+      float* row = cached_ + i * stride_;
+      cpu::to_floats<Set>(row, row_of(key), problem_.kv_dtype, size);
+      std::fill(row + size, row + round_up(size, kAtOnce * kRowLanes), 0.0F);
+    }
+  }
+
+  // Calls `take(i, vector's index, sum)` with each sum of `slices[j]` times the floats at `factors
+  // + i * across + j * along`.
+  template <class Take>
+  NYBBLE_HD static void multiply(const Slice* slices, int count, const float* factors, int across,
+                                 int along, const Take& take) {
+    Slice sums[kAtOnce] = {};
+    for (int j = 0; j < count; ++j, factors += along) {
+#pragma GCC unroll 16
+      for (int i = 0; i < kAtOnce * kVectors; ++i) {
+        const float* factor = factors + i / kVectors * across;
+        const Floats& vector = slices[j].vectors[i % kVectors];
+        Floats& sum = sums[i / kVectors].vectors[i % kVectors];
+        if constexpr (kRowLanes == 1) {
+          sum += *factor * vector;
+        } else {
+          Floats four;
+          Set::repeat(four, factor);
+          sum += four * vector;
+        }
+      }
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kAtOnce * kVectors; ++i)
+      take(i / kVectors, i % kVectors, sums[i / kVectors].vectors[i % kVectors]);
+  }
+
+  NYBBLE_HD void find_scores(int keys) {
+    for (int key = 0; key < keys; key += kAtOnce) {
+      multiply(queries_, problem_.d / kRowLanes, cached_ + key * stride_, stride_, kRowLanes,
+               [&](int i, int vector, Floats& sum) {
+                 if constexpr (kRowLanes > 1) {
+                   cpu::add_lanes<1>(sum, sum);
+                   cpu::add_lanes<2>(sum, sum);
+                 }
+                 scores_[key + i].vectors[vector] = sum * scale_;
+               });
+    }
+    if (const Scoring scoring = problem_.scoring; scoring.cap > 0) {
+      for (int key = 0; key < keys; ++key)
+        for_each_lane([&](int lane) { scores_[key][lane] = scoring.capped(scores_[key][lane]); });
+    }
+  }
+
+  NYBBLE_HD void mask(Range step) {
+    for (int row = 0; row < work_.rows.count; ++row) {
+      const VisibleKeys visible =
+          problem_.sequences.visible(work_.sequence, (work_.rows.first + row) / problem_.group);
+      for (int key = 0; key < step.count; ++key) {
+        if (!visible.has(step.first + key))
+          std::fill_n(&at(scores_ + key, row, 0), kRowLanes, -INFINITY);
       }
     }
   }
 
-  // Keys past the step's end repeat its last one, and get no weight.
-  NYBBLE_HD void load(Row (&rows)[kStepKeys], const Cache& cache, Range step, int size) const {
-    for (int i = 0; i < kStepKeys; ++i) {
-      const int key = step.first + std::min(i, step.count - 1);
-      const int page = cache.page_of(work_.sequence, key);
-      convert(rows[i], cache.row(work_.sequence, page, key, work_.kv_head), problem_.kv_dtype,
-              size);
+  // Turns the scores into weights.
+  NYBBLE_HD void weigh(int keys) {
+    kept_ = tops_;
+    for (int key = 0; key < keys; ++key)
+      for_each_lane([&](int lane) { tops_[lane] = larger(tops_[lane], scores_[key][lane]); });
+    Slice added{};
+    for (int key = 0; key < keys; ++key) {
+      for_each_lane([&](int lane) {
+        added[lane] += scores_[key][lane] = Weights::shift(scores_[key][lane], tops_[lane]);
+      });
     }
+    for_each_lane([&](int lane) {
+      kept_[lane] = Weights::shift(kept_[lane], tops_[lane]);
+      totals_[lane] = totals_[lane] * kept_[lane] + added[lane];
+    });
   }
 
-  NYBBLE_HD void attend(int row, Range step) {
-    Floats products[kStepKeys] = {};
-    for (int col = 0; col < problem_.d / kLanes; ++col) {
-#pragma GCC unroll 8
-      for (int i = 0; i < kStepKeys; ++i) products[i] += queries_[row][col] * keys_[i][col];
-    }
-    const VisibleKeys visible =
-        problem_.sequences.visible(work_.sequence, (work_.rows.first + row) / problem_.group);
-    float scores[kStepKeys];
-    Weights& weights = weights_[row];
-    float top = weights.top;
-    for (int i = 0; i < kStepKeys; ++i) {
-      const float scaled = add_lanes(products[i]) * scale_;
-      scores[i] = problem_.scoring.cap > 0 ? problem_.scoring.capped(scaled) : scaled;
-      if (i >= step.count || !visible.has(step.first + i)) scores[i] = -INFINITY;
-      top = std::max(top, scores[i]);
-    }
-    const float kept = Weights::shift(weights.top, top);
-    float sum = 0;
-    for (float& score : scores) sum += score = Weights::shift(score, top);
-    weights = {top, weights.sum * kept + sum};
-
-    const Row* values = problem_.v_is_k ? keys_ : values_;
-    for (int col = 0; col < problem_.dv / kLanes; ++col) {
-      Floats added = {};
-#pragma GCC unroll 8
-      for (int i = 0; i < kStepKeys; ++i) added += scores[i] * values[i][col];
-      sums_[row][col] = sums_[row][col] * kept + added;
+  NYBBLE_HD void add_values(int keys) {
+    for (int slice = 0; slice < problem_.dv / kRowLanes; slice += kAtOnce) {
+      multiply(scores_, keys, cached_ + slice * kRowLanes, kRowLanes, stride_,
+               [&](int i, int vector, const Floats& added) {
+                 Floats& sum = sums_[slice + i].vectors[vector];
+                 sum = sum * kept_.vectors[vector] + added;
+               });
     }
   }
 
   NYBBLE_HD void store(int row) {
-    const Output& output = problem_.output;
-    const float factor = output.normalize(query(row), weights_[row], true);
-    auto* results = reinterpret_cast<float*>(sums_[row]);
-    for (int col = 0; col < problem_.dv; ++col) results[col] *= factor;
-    const auto block_max = [results](int col, float top) {
-      for (int i = 0; i < Output::kBlockCols; ++i)
-        top = Output::top_magnitude(top, results[col - col % Output::kBlockCols + i]);
-      return top;
-    };
-    for (int col = 0; col < problem_.dv; col += 4)
-      output.store(query(row), col,
-                   {results[col], results[col + 1], results[col + 2], results[col + 3]}, block_max);
+    for (int col = 0; col < problem_.dv; ++col) cached_[col] = at(sums_, row, col);
+    store_row(problem_, query(row), {at(&tops_, row, 0), at(&totals_, row, 0)}, cached_);
   }
 
   const Problem& problem_;
   const Work& work_;
+  const Range certain_ = problem_.certain_keys_of(work_.sequence, work_.rows);
   const float scale_ = problem_.scoring.scale();
-  Weights weights_[kJobRows];
-  Row queries_[kJobRows];
-  Row sums_[kJobRows];
-  Row keys_[kStepKeys];
-  Row values_[kStepKeys];
+  const int stride_ = round_up(std::max(problem_.d, problem_.dv), 32) + 16;  // In `cached_`.
+  Slice tops_;
+  Slice totals_{};
+  Slice kept_;  // What this step multiplies the earlier sums by.
+  Slice scores_[kStepKeys];
+  Slice queries_[kMlaKeySize / kRowLanes];
+  Slice sums_[kMlaValueSize / kRowLanes];
+  alignas(Floats) float cached_[kStepKeys * (kMlaKeySize + 16)];
 };
+
+// Gives the rows to the first kind of job that has room for them, or else to several of the last.
+template <class Job, class... Larger>
+NYBBLE_HD void run_jobs(const Problem& problem, const Work& work) {
+  if constexpr (sizeof...(Larger) > 0) {
+    if (work.rows.count > Job::kRows) return run_jobs<Larger...>(problem, work);
+  }
+  for (int done = 0; done < work.rows.count; done += Job::kRows) {
+    const Range rows{work.rows.first + done, std::min(Job::kRows, work.rows.count - done)};
+    Job(problem, {work.sequence, work.kv_head, rows}).run();
+  }
+}
 
 void check_lengths(const Sequences& sequences, int index) {
   const auto check = [&](const char* name, const Integers& values, int at, int low, int high) {
@@ -181,12 +262,13 @@ void run_on_cpu(const Problem& problem) {
     check_pages("page_table", problem.k, sequence, keys);
     check_pages("v_page_table", problem.v, sequence, keys);
     for (int head = 0; head < problem.kv_heads; ++head) {
-      for (int row = 0; row < rows; row += kJobRows)
-        works.push_back({sequence, head, {row, std::min(kJobRows, rows - row)}});
+      for (int row = 0; row < rows; row += kWorkRows)
+        works.push_back({sequence, head, {row, std::min(kWorkRows, rows - row)}});
     }
   }
-#pragma omp parallel for schedule(dynamic)
-  for (const Work& work : works) run_fastest<Job>(problem, work);
+  cpu::for_each_job(std::ssize(works), 1, [&]<class Set>(int64_t index) {
+    run_jobs<Job<Set, 1, 4>, Job<Set, 2, 4>, Job<Set, 1, 1>, Job<Set, 2, 1>>(problem, works[index]);
+  });
 }
 
 }  // namespace nybble::attn

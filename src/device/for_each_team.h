@@ -9,14 +9,14 @@ namespace nybble {
 
 /// On a GPU a team has `threads` members: a power of two.
 template <class Job>
-void for_each_team(Device device, [[maybe_unused]] Stream stream, int64_t count,
-                   [[maybe_unused]] int threads, const Job& job) {
+void for_each_team(Device device, [[maybe_unused]] Stream stream, int64_t count, int threads,
+                   const Job& job) {
   if (count == 0) return;
   if constexpr (kBuiltWithCuda) {
     if (device.is_cuda()) return cuda_for_each_team(device, stream, count, threads, job);
   }
-#pragma omp parallel for schedule(static) if (count > 1 && count * threads >= 1024)
-  for (int64_t index = 0; index < count; ++index) call_fastest([&] { job(SoloTeam{}, index); });
+  cpu::for_each_job(count, ceil_div(1024, threads),
+                    [&]<class Set>(int64_t index) { job(SoloTeam{}, index); });
 }
 
 }  // namespace nybble

@@ -27,13 +27,14 @@ struct Cell {
     stored = bits == 4 && row % 2 == 1 ? stored | codes << 4 : codes ^ signs();
   }
 
- private:
-  NYBBLE_HD uint64_t signs() const { return sums_integers(scheme) ? 0x80 * kOnes : 0; }
-
+  /// Where it is stored. A sparse row has no whole cells.
   NYBBLE_HD int offset() const {
     return is_in_cores(scheme) ? core_offset(bits, row, span * kSpanCols + t * kCellBytes)
                                : cell_offset(bits, row, span, t);
   }
+
+ private:
+  NYBBLE_HD uint64_t signs() const { return sums_integers(scheme) ? 0x80 * kOnes : 0; }
 
   NYBBLE_HD int kept_offset() const { return core_offset(bits, row, 4 * (span * kPairLanes + t)); }
   NYBBLE_HD int places_offset() const {

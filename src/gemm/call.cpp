@@ -163,13 +163,10 @@ class GpuCall {
 #endif
 
 void run_cpu_call(const Problem& problem, std::span<char> workspace) {
-  const Layout& layout = problem.weight.layout;
-  if (!layout.takes_bytes())
-    return layout.is_dense() ? run_dense_on_cpu(problem) : run_on_cpu(problem);
   const int64_t rows = staged_rows(problem, std::ssize(workspace), false);
-  if (rows == 0) return run_bytes_on_cpu(problem);
+  if (rows == 0) return run_on_cpu(problem);
   run_staged(problem, rows, workspace, nullptr, nullptr,
-             [](const Problem& part, std::span<char> /*rest*/) { run_bytes_on_cpu(part); });
+             [](const Problem& part, std::span<char> /*rest*/) { run_on_cpu(part); });
 }
 
 }  // namespace

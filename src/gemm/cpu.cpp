@@ -1,158 +1,159 @@
-// Weight-only GEMM on the CPU, straight from the packed layout.
+// `linear` on the CPU, for every kind of weight.
 //
-// A job is a run of tiles by a few tokens, over all of k. For each chunk it converts x to fp32 in
-// the order of the cells, so that eight codes and eight activations are one vector each.
+// A job is a run of tiles by some tokens, over all of k. For each panel (cpu_panels.h) it converts
+// its tokens, then a few rows of the weight at a time, and takes their dot products. The order of
+// the additions depends on k alone.
 #include "gemm/cpu.h"
 
-#include <algorithm>
-#include <cstring>
+#include <omp.h>
 
-#include "numbers/number.h"
-#include "runtime/cpu_vectors.h"
+#include "gemm/cpu_panels.h"
 #include "runtime/dispatch.h"
 
 namespace nybble::gemm {
 namespace {
 
-constexpr int kJobTiles = 6;
-constexpr int kJobTokens = 4;
+constexpr int kJobTiles = 12;
+constexpr int kJobTokens = 48;
+constexpr int kStepTokens = 3;  // With a panel's rows, their sums fill the registers.
 
-static_assert(kCellBytes == kLanes);
-using Ints = int32_t __attribute__((vector_size(kCellBytes * sizeof(int32_t))));
+// A panel's sums of int8 products are exact in fp32.
+static_assert(kPanelCols * 128 * 128 <= 1 << 24);
 
-template <class T, int kBits, int kTokens>
+template <class Set>
 class Job {
+  using Floats = typename Set::Floats;
+  using Row = typename Panel<Set>::Row;
+  static constexpr int kRows = Panel<Set>::kRows;
+  static constexpr int kWidth = Epilogue::kWidth;
+
  public:
-  NYBBLE_HD Job(const Problem& problem, Range tiles, int64_t first_token)
-      : problem_(problem), tiles_(tiles), first_token_(first_token) {}
+  NYBBLE_HD Job(const Problem& problem, Range tiles, int64_t first_token, int tokens)
+      : problem_(problem),
+        tiles_(tiles),
+        rows_{tiles.first * kTileRows, tiles.count * kTileRows},
+        first_token_(first_token),
+        tokens_(tokens) {}
 
   NYBBLE_HD void run() {
-    for (int chunk = 0; chunk < problem_.weight.layout.chunks; ++chunk) {
-      load_x(chunk);
-      for (int tile = 0; tile < tiles_.count; ++tile) {
-        const uint8_t* codes =
-            problem_.weight.data + problem_.weight.layout.codes_at(chunk, tiles_.first + tile);
-        const uint8_t* params =
-            problem_.weight.data + problem_.weight.layout.params_at(chunk, tiles_.first + tile);
-        for (int row = 0; row < kTileRows; row += 2) {
-          // The next chunk is too far away for the processor to foresee.
-          for (int byte = 0; byte < block_code_bytes(kBits) / kTilePairs; byte += 64) {
-            __builtin_prefetch(codes + problem_.weight.layout.codes_at(1, 0) +
-                               row / 2 * block_code_bytes(kBits) / kTilePairs + byte);
-          }
-          multiply_pair(&sums_[tile * kTileRows + row], row, codes, params);
-        }
+    std::memset(sums_, 0, tokens_ * sizeof(sums_[0]));
+    for (int chunk = 0; chunk < problem_.weight.layout.chunks; chunk += kPanelChunks) {
+      Panel<Set> panel(problem_, tiles_, chunk);
+      for (int token = 0; token < tokens_; ++token) panel.load_x(x_[token], first_token_ + token);
+      for (int row = 0; row < rows_.count; row += kRows) {
+        panel.move_to(rows_.first + row);
+        multiply(panel, row);
       }
     }
-    store();
+    for (int token = 0; token < tokens_; ++token) {
+      for (int row = 0; row < rows_.count; row += kWidth) finish(token, row);
+    }
   }
 
  private:
-  NYBBLE_HD void load_x(int chunk) {
-    const int first = chunk * kChunkCols;
-    const Activations& x = problem_.x;
-    const bool in_order = x.columns == nullptr && first + kChunkCols <= x.k;
-    for (int token = 0; token < kTokens; ++token) {
-      const int64_t row = first_token_ + token;
-      float values[kChunkCols];
-      if (in_order) {
-        for (int col = 0; col < kChunkCols; ++col)
-          values[col] = T{*x.rows.at(row, first + col)}.value();
-      } else {
-        for (int col = 0; col < kChunkCols; ++col)
-          values[col] = T{x.at(row, x.source(first + col))}.value();
+  NYBBLE_HD void multiply(const Panel<Set>& panel, int row) {
+    // A few tokens take the weights straight from the registers that they are decoded in. With
+    // several, those have room for half of the rows.
+    if (tokens_ <= kStepTokens && panel.can_decode()) {
+      return dispatch_below<kStepTokens>(tokens_ - 1, [&](auto last) {
+        constexpr int kTokens = decltype(last)::value + 1;
+        panel.template decode<kTokens == 1 ? kRows : kRows / 2>(
+            [&](const auto& weights) { add_dots<kTokens>(0, row, weights); });
+      });
+    }
+    panel.load_weights(weights_);
+    const auto weights = [&](const auto& visit) {
+      for (int index = 0; index < panel.vectors(); ++index) {
+#pragma GCC unroll 8
+        for (int i = 0; i < kRows; ++i) visit(i, index, weights_[i].vectors[index]);
       }
-      for (int span = 0; span < kChunkSpans; ++span) {
-#pragma GCC unroll 32
-        for (int i = 0; i < kSpanCols; ++i) {
-          x_[span][i / kCellBytes][token][i % kCellBytes] =
-              values[span * kSpanCols +
-                     cell_column(Scheme::kWeightOnly, i / kCellBytes, i % kCellBytes)];
-        }
-      }
+    };
+    for (int token = 0; token < tokens_; token += kStepTokens) {
+      dispatch_below<kStepTokens>(std::min(kStepTokens, tokens_ - token) - 1, [&](auto last) {
+        Set::call([&] { add_dots<decltype(last)::value + 1>(token, row, weights); });
+      });
     }
   }
 
-  NYBBLE_HD void multiply_pair(Floats (*sums)[kTokens], int row, const uint8_t* codes,
-                               const uint8_t* params) const {
-    const Layout& layout = problem_.weight.layout;
-    Floats pair[2][kTokens];
-    for (int odd = 0; odd < 2; ++odd) std::copy_n(sums[odd], kTokens, pair[odd]);
-    Floats scale[2] = {};
-    Floats offset[2] = {};
+  // `for_each_vector` is as in `Panel::decode`.
+  template <int kTokens, class ForEach>
+  NYBBLE_HD void add_dots(int token, int row, const ForEach& for_each_vector) {
+    Floats dots[kTokens][kRows] = {};
+    for_each_vector([&, x = x_ + token](int i, int index, const Floats& weights) {
 #pragma GCC unroll 4
-    for (int span = 0; span < kChunkSpans; ++span) {
-      if (span * layout.block_groups % kChunkSpans == 0) {
-        const int group = span * layout.block_groups / kChunkSpans;
-        for (int odd = 0; odd < 2; ++odd) {
-          const float value =
-              reinterpret_cast<const T*>(params + Layout::scale_offset(group, row))[odd].value();
-          scale[odd][0] = value;
-          offset[odd][0] = -value * static_cast<float>(layout.zero(params, group, row + odd));
-          for (Floats* vector : {scale + odd, offset + odd}) {
-            *vector = __builtin_shufflevector(*vector, *vector, 0, 0, 0, 0, 0, 0, 0, 0);
-          }
-        }
-      }
+      for (int j = 0; j < kTokens; ++j) dots[j][i] += weights * x[j].vectors[index];
+    });
 #pragma GCC unroll 4
-      for (int t = 0; t < kPairLanes; ++t) {
-#pragma GCC unroll 2
-        for (int odd = 0; odd < 2; ++odd) {
-          const uint8_t* cell =
-              codes + cell_offset(kBits, row, 0, 0) + cell_offset(kBits, odd, span, t);
-          Ints fields = {cell[0], cell[1], cell[2], cell[3], cell[4], cell[5], cell[6], cell[7]};
-          if (kBits == 4) fields = odd == 1 ? fields >> 4 : fields & 0xf;
-          // Exact: both products and their difference fit fp32's 24 bits.
-          const Floats weights = __builtin_convertvector(fields, Floats) * scale[odd] + offset[odd];
-#pragma GCC unroll 4
-          for (int token = 0; token < kTokens; ++token)
-            pair[odd][token] += weights * x_[span][t][token];
-        }
-      }
+    for (int j = 0; j < kTokens; ++j) {
+      add_up(dots[j]);
+      accumulate(&sums_[token + j][row], dots[j][0]);
     }
-    for (int odd = 0; odd < 2; ++odd) std::copy_n(pair[odd], kTokens, sums[odd]);
   }
 
-  NYBBLE_HD void store() const {
+  // Leaves the sum of vector i in lane i of the first. Each step halves the number of vectors.
+  template <int kStep = 1>
+  NYBBLE_HD static void add_up(Floats (&dots)[kRows]) {
+#pragma GCC unroll 4
+    for (int i = 0; i < kRows; i += 2 * kStep)
+      cpu::add_lanes<kStep>(dots[i], dots[(i + kStep) % kRows]);
+    if constexpr (2 * kStep < Set::kLanes) add_up<2 * kStep>(dots);
+  }
+
+  // The first lanes of `dots` are the sums of a panel.
+  NYBBLE_HD void accumulate(float* sums, const Floats& dots) const {
+    using Sums = cpu::Vector<float, kRows>;
+    using Ints = cpu::Vector<int, kRows>;
+    Sums added;
+    std::memcpy(&added, &dots, sizeof(added));
+    Sums& all = *reinterpret_cast<Sums*>(sums);
+    all = is_exact_ ? reinterpret_cast<Sums>(reinterpret_cast<Ints>(all) +
+                                             __builtin_convertvector(added, Ints))
+                    : all + added;
+  }
+
+  NYBBLE_HD void finish(int token, int row) const {
     const Epilogue& epilogue = problem_.epilogue;
-    for (int token = 0; token < kTokens; ++token) {
-      for (int row = 0; row < tiles_.count * kTileRows; row += Epilogue::kWidth) {
-        float totals[Epilogue::kWidth];
-        for (int i = 0; i < Epilogue::kWidth; ++i) totals[i] = add_lanes(sums_[row + i][token]);
-        epilogue.finish<T>(first_token_ + token, tiles_.first * kTileRows + row, totals);
-      }
+    const int64_t at = first_token_ + token;
+    const int col = rows_.first + row;
+    const auto& sums = reinterpret_cast<const float(&)[kWidth]>(sums_[token][row]);
+    if (is_exact_) {
+      int integers[kWidth];
+      std::memcpy(integers, sums, sizeof(sums));
+      epilogue.finish_scaled(at, col, integers);
+    } else if (problem_.weight.layout.takes_bytes()) {
+      epilogue.finish_scaled(at, col, sums);
+    } else {
+      dispatch_float(problem_.weight.dtype, [&]<class T>() { epilogue.finish<T>(at, col, sums); });
     }
   }
 
   const Problem& problem_;
+  const bool is_exact_ = sums_integers(problem_.weight.layout.scheme);
   Range tiles_;
+  Range rows_;
   int64_t first_token_;
-  Floats x_[kChunkSpans][kPairLanes][kTokens] = {};
-  Floats sums_[kJobTiles * kTileRows][kTokens] = {};
+  int tokens_;
+  Row weights_[kRows];
+  Row x_[kJobTokens];
+  alignas(Floats) float sums_[kJobTokens][kJobTiles * kTileRows];  // Or the bits of integers.
 };
-
-template <class T>
-void run_job(const Problem& problem, Range tiles, int64_t first_token) {
-  const int count = static_cast<int>(std::min<int64_t>(kJobTokens, problem.m - first_token));
-  dispatch<4, 8>(problem.weight.layout.bits, [&](auto bits) {
-    constexpr int kBits = decltype(bits)::value;
-    if (has_wide_vectors()) {
-      dispatch<1, 2, 3, kJobTokens>(count, [&](auto tokens) {
-        call_wide(
-            [&] { Job<T, kBits, decltype(tokens)::value>(problem, tiles, first_token).run(); });
-      });
-    } else {
-      for (int i = 0; i < count; ++i) Job<T, kBits, 1>(problem, tiles, first_token + i).run();
-    }
-  });
-}
 
 }  // namespace
 
 void run_on_cpu(const Problem& problem) {
-  const auto run = problem.weight.dtype == DType::kFloat16 ? run_job<Float16> : run_job<BFloat16>;
-  for_each_job(problem, kJobTiles, kJobTokens,
-               [&](Range tiles, int64_t first_token) { run(problem, tiles, first_token); });
+  const int threads = omp_get_max_threads();
+  const int all_tiles = problem.weight.layout.tiles;
+  const int runs = std::min(round_up(ceil_div(all_tiles, kJobTiles), threads), all_tiles);
+  const EvenSplit tiles = EvenSplit::of(all_tiles, runs);
+  const int64_t groups = ceil_div(problem.m, kJobTokens);
+  const int64_t step = round_up(ceil_div(problem.m, groups), kStepTokens);
+  // Adjacent jobs share their weights, which therefore stay in the cache.
+  cpu::for_each_job(runs * groups, ceil_div(runs * groups, threads), [&]<class Set>(int64_t job) {
+    const int64_t first = job % groups * step;
+    Job<Set>(problem, tiles[static_cast<int>(job / groups)], first,
+             static_cast<int>(std::min(step, problem.m - first)))
+        .run();
+  });
 }
 
 }  // namespace nybble::gemm

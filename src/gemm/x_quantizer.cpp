@@ -61,8 +61,8 @@ void XQuantizer::run([[maybe_unused]] const GpuInfo* gpu, [[maybe_unused]] Devic
     if (gpu != nullptr) return launch(*gpu, device, stream);
   }
   dispatch([&]<class T>() {
-#pragma omp parallel for schedule(static) if (m > 1)
-    for (int64_t token = 0; token < m; ++token) run_fastest<RowJob<T>>(*this, token);
+    cpu::for_each_job(m, ceil_div(cpu::kGrainValues, x.k),
+                      [&]<class Set>(int64_t token) { RowJob<T>(*this, token).run(); });
   });
 }
 

@@ -23,12 +23,12 @@ struct SoloSampler : SoloTeam {
   }
 };
 
+// One logit at a time is quickest, since most are passed over.
 void sample_on_cpu(const SampleRows& rows) {
-  const int64_t count = rows.logits.shape[0];
-  dispatch_sampler(rows, [&]<class T, int kWidth>() {
-#pragma omp parallel for schedule(static) if (count > 1)
-    for (int64_t row = 0; row < count; ++row)
-      run_fastest<RowSampler<T, kWidth, SoloSampler>>(rows, SoloSampler{}, row);
+  dispatch_float(rows.logits.dtype, [&]<class T>() {
+    cpu::for_each_job(rows.logits.shape[0], 1, [&]<class Set>(int64_t row) {
+      RowSampler<T, 1, SoloSampler>(rows, SoloSampler{}, row).run();
+    });
   });
 }
 

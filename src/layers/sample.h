@@ -38,7 +38,12 @@ struct Crossing {
 /// Integers in the order of the floats, with NaN last.
 NYBBLE_HD uint32_t key_of(float score) {
   const auto bits = std::bit_cast<uint32_t>(score + 0.0F);  // Which makes -0 positive.
+
+#ifdef __CUDA_ARCH__
   return std::isnan(score) ? UINT32_MAX : bits >> 31 != 0 ? ~bits : bits | 1U << 31;
+#else  // A branch on the sign would be mispredicted.
+  return std::isnan(score) ? UINT32_MAX : bits ^ (-(bits >> 31) | 1U << 31);
+#endif
 }
 
 NYBBLE_HD float score_of(uint32_t key) {
@@ -141,9 +146,8 @@ class RowSampler {
 
   template <bool kMarked, class Visit>
   NYBBLE_HD void scan(const Visit& visit) const {
-    constexpr int kAhead = kWidth == 1      ? 8
-                           : sizeof(T) == 2 ? 4
-                                            : 2;  // Loads that are in flight together.
+    constexpr int kInFlight = kWidth == 1 ? 8 : sizeof(T) == 2 ? 4 : 2;  // Loads, on a GPU.
+    constexpr int kAhead = std::is_base_of_v<SoloTeam, Team> ? 1 : kInFlight;
     const int vectors = static_cast<int>(job_.logits.shape[1]) / kWidth;
     NYBBLE_UNROLL_BY(1)
     for (int first = team_.rank(); first < vectors; first += kAhead * team_.size()) {
@@ -274,7 +278,7 @@ class RowSampler {
   float top_score_ = 0;
 };
 
-/// Calls `function.operator()<T, kWidth>()` with the RowSampler's.
+/// Calls `function.operator()<T, kWidth>()` with the RowSampler's on a GPU.
 template <class Function>
 void dispatch_sampler(const SampleRows& rows, const Function& function) {
   const int width = has_vector_rows({rows.logits, rows.marks, rows.noise}) ? kRowWidth : 1;

@@ -1,5 +1,5 @@
-// fp32 functions that take one instruction on the GPU. There they are good to about 22 bits,
-// and treat subnormal numbers as zero.
+// fp32 functions that take one instruction on the GPU. They are good to about 22 bits,
+// and may treat subnormal numbers as zero.
 #pragma once
 
 #include <cmath>
@@ -36,7 +36,15 @@ NYBBLE_HD float quick_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 #else
-  return std::exp2(x);
+  // Unlike a call, this is vectorised. The sum's low bits hold the nearest whole number.
+  constexpr float kRounder = 0x1.8p23F;
+  x = bounded(x, -127, 128);
+  const float sum = x + kRounder;
+  const float rest = (x - (sum - kRounder)) * std::numbers::ln2_v<float>;
+  float series = 1.0F / 720;
+  for (const float term : {1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F})
+    series = series * rest + term;
+  return series * std::bit_cast<float>((std::bit_cast<uint32_t>(sum) + 127) << 23);
 #endif
 }
 

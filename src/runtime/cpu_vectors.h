@@ -1,44 +1,141 @@
-// Vectors for the CPU back ends, and code that uses AVX2 and FMA where the processor has them.
+// The CPU back end's vectors, and its loop over jobs.
+//
+// Code is a template over a set of instructions. `Set::call` inlines all of it into one function
+// that is compiled for that set. A hot loop gets such a function of its own, and so all the
+// registers. An unoptimized build inlines less, so vectors go by reference.
 #pragma once
 
 #include <cstring>
+#include <utility>
 
 #include "runtime/host_device.h"
 
-namespace nybble {
-
-inline constexpr int kLanes = 8;
-using Floats = float __attribute__((vector_size(kLanes * sizeof(float))));
-
-NYBBLE_HD float add_lanes(const Floats& sum) {
-  return (sum[0] + sum[4] + (sum[2] + sum[6])) + (sum[1] + sum[5] + (sum[3] + sum[7]));
-}
-
-inline bool has_wide_vectors() {
 #ifdef __x86_64__
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-#else
-  return true;
+#include <immintrin.h>
 #endif
-}
 
-/// Calls a function, with all that it calls inlined. It needs `has_wide_vectors`.
-template <class Function>
+namespace nybble::cpu {
+
+template <class T, int kCount>
+using Vector __attribute__((vector_size(kCount * sizeof(T)))) = T;
+
+template <int kLanes_>
+struct Lanes {
+  static constexpr int kLanes = kLanes_;
+  using Floats = Vector<float, kLanes>;
+  using Ints = Vector<int32_t, kLanes>;
+};
+
+/// What any processor has.
+struct Plain : Lanes<4> {
+  template <class Function>
+  __attribute__((noinline, flatten)) static void call(const Function& function) {
+    function();
+  }
+
+  /// Gives each lane a byte. They come in runs of eight, which start `step` bytes apart.
+  static void widen(Ints& lanes, const void* bytes, int /*step*/) {
+    for (int i = 0; i < kLanes; ++i) lanes[i] = static_cast<const uint8_t*>(bytes)[i];
+  }
+
+  /// Fills the lanes with the same four values, which are aligned to their size.
+  static void repeat(Floats& lanes, const float* four) {
+    for (int i = 0; i < kLanes; ++i) lanes[i] = four[i % 4];
+  }
+};
+
 #ifdef __x86_64__
-__attribute__((target("avx2,fma"), flatten))
+#define NYBBLE_AVX2 __attribute__((target("avx2,fma,f16c"), flatten))
+#define NYBBLE_AVX512 __attribute__((target("avx512vl,avx512bw,avx512dq,fma,f16c"), flatten))
+
+struct Avx2 : Lanes<8> {
+  template <class Function>
+  NYBBLE_AVX2 __attribute__((noinline)) static void call(const Function& function) {
+    function();
+  }
+
+  NYBBLE_AVX2 static void widen(Ints& lanes, const void* bytes, int /*step*/) {
+    lanes = reinterpret_cast<Ints>(
+        _mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(bytes))));
+  }
+
+  NYBBLE_AVX2 static void repeat(Floats& lanes, const float* four) {
+    lanes = _mm256_broadcast_ps(reinterpret_cast<const __m128*>(four));
+  }
+
+  NYBBLE_AVX2 static void from_fp16(Floats& lanes, const void* values) {
+    lanes = _mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i*>(values)));
+  }
+};
+
+struct Avx512 : Lanes<16> {
+  static constexpr __mmask16 kAll = 0xffff;  // GCC 12 warns of the forms that take no mask.
+
+  template <class Function>
+  NYBBLE_AVX512 __attribute__((noinline)) static void call(const Function& function) {
+    function();
+  }
+
+  NYBBLE_AVX512 static void widen(Ints& lanes, const void* bytes, int step) {
+    int64_t low;
+    int64_t high;
+    std::memcpy(&low, bytes, sizeof(low));
+    std::memcpy(&high, static_cast<const char*>(bytes) + step, sizeof(high));
+    const __m128i both =
+        step == 8 ? _mm_loadu_si128(static_cast<const __m128i*>(bytes)) : __m128i{low, high};
+    lanes = reinterpret_cast<Ints>(_mm512_maskz_cvtepu8_epi32(kAll, both));
+  }
+
+  NYBBLE_AVX512 static void repeat(Floats& lanes, const float* four) {
+    lanes = _mm512_maskz_broadcast_f32x4(kAll, _mm_load_ps(four));
+  }
+
+  NYBBLE_AVX512 static void from_fp16(Floats& lanes, const void* values) {
+    lanes = _mm512_maskz_cvtph_ps(kAll, _mm256_loadu_si256(static_cast<const __m256i*>(values)));
+  }
+};
 #endif
-void call_wide(const Function& function) {
-  function();
+
+enum class Instructions { kPlain, kAvx2, kAvx512 };
+
+/// The best that the processor has, and that `NYBBLE_CPU` allows.
+Instructions instructions();
+
+/// So many values of a light job are worth a thread.
+inline constexpr int kGrainValues = 1 << 15;
+
+/// Calls `job.operator()<Set>(index)` for each index below `count`. Threads take `grain` at a time.
+template <class Job>
+void for_each_job(int64_t count, int64_t grain, const Job& job) {
+  const auto run = [&]<class Set>(Set /*set*/) {
+#pragma omp parallel for schedule(dynamic, grain) if (count > grain)
+    for (int64_t index = 0; index < count; ++index)
+      Set::call([&] { job.template operator()<Set>(index); });
+  };
+  switch (instructions()) {
+#ifdef __x86_64__
+    case Instructions::kAvx512: return run(Avx512{});
+    case Instructions::kAvx2: return run(Avx2{});
+#endif
+    default: return run(Plain{});
+  }
 }
 
-template <class Function>
-void call_fastest(const Function& function) {
-  has_wide_vectors() ? call_wide(function) : function();
+/// Adds lanes that are kStep apart. The first of two gets their sum in `a`, and the second in `b`.
+template <int kStep, class Floats>
+NYBBLE_HD void add_lanes(Floats& a, const Floats& b) {
+  constexpr int kLanes = sizeof(Floats) / sizeof(float);
+  [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+    a = __builtin_shufflevector(a, b, (kLane & kStep ? kLanes : 0) + kLane...) +
+        __builtin_shufflevector(a, b, (kLane & kStep ? kLanes : 0) + (kLane ^ kStep)...);
+  }
+  (std::make_integer_sequence<int, kLanes>{});
 }
 
-template <class Job, class... Arguments>
-void run_fastest(const Arguments&... arguments) {
-  call_fastest([&] { Job(arguments...).run(); });
+/// Asks for the lines of some bytes that the processor cannot foresee.
+NYBBLE_HD void prefetch(const void* first, int bytes) {
+  for (int byte = 0; byte < bytes; byte += 64)
+    __builtin_prefetch(static_cast<const char*>(first) + byte, 0, 2);
 }
 
-}  // namespace nybble
+}  // namespace nybble::cpu

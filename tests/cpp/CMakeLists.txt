@@ -10,6 +10,7 @@ FetchContent_MakeAvailable(googletest)
 add_executable(nybble_tests
   attention_test.cpp
   bytes_test.cpp
+  cpu_test.cpp
   decoder_test.cpp
   formats_test.cpp
   linear_test.cpp
