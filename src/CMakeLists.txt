@@ -50,6 +50,9 @@ target_link_libraries(nybble PRIVATE $<BUILD_INTERFACE:nybble_internal> OpenMP::
 # quantizer's codes depend on the processor. Without traps, conversions that branch are vectorised.
 target_compile_options(nybble PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off -fno-trapping-math>)
 set_source_files_properties(attention/cpu.cpp gemm/cpu.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+# For runtime/cpu_vectors.h: Clang's `flatten` inlines only one level of calls.
+set_property(SOURCE attention/cpu.cpp gemm/cpu.cpp gemm/x_quantizer.cpp layers/norm.cpp APPEND
+             PROPERTY COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:Clang>:-mllvm;-inline-threshold=50000>")
 
 if(NYBBLE_CUDA)
   add_library(nybble_hopper OBJECT

@@ -104,20 +104,22 @@ Instructions instructions();
 /// So many values of a light job are worth a thread.
 inline constexpr int kGrainValues = 1 << 15;
 
+template <class Set, class Job>
+void for_each_job_with(int64_t count, int64_t grain, const Job& job) {
+#pragma omp parallel for schedule(dynamic, grain) if (count > grain)
+  for (int64_t index = 0; index < count; ++index)
+    Set::call([&] { job.template operator()<Set>(index); });
+}
+
 /// Calls `job.operator()<Set>(index)` for each index below `count`. Threads take `grain` at a time.
 template <class Job>
 void for_each_job(int64_t count, int64_t grain, const Job& job) {
-  const auto run = [&]<class Set>(Set /*set*/) {
-#pragma omp parallel for schedule(dynamic, grain) if (count > grain)
-    for (int64_t index = 0; index < count; ++index)
-      Set::call([&] { job.template operator()<Set>(index); });
-  };
   switch (instructions()) {
 #ifdef __x86_64__
-    case Instructions::kAvx512: return run(Avx512{});
-    case Instructions::kAvx2: return run(Avx2{});
+    case Instructions::kAvx512: return for_each_job_with<Avx512>(count, grain, job);
+    case Instructions::kAvx2: return for_each_job_with<Avx2>(count, grain, job);
 #endif
-    default: return run(Plain{});
+    default: return for_each_job_with<Plain>(count, grain, job);
   }
 }
 

@@ -14,13 +14,7 @@
 /// Lets the template that follows take functions that run only on the host, or only on the GPU.
 #define NYBBLE_ANY_CALLER _Pragma("nv_exec_check_disable")
 #else
-// For runtime/cpu_vectors.h. GCC's `flatten` stops at a function that is always inlined, and
-// Clang's at any other.
-#ifdef __clang__
-#define NYBBLE_HD __attribute__((always_inline)) inline
-#else
-#define NYBBLE_HD inline
-#endif
+#define NYBBLE_HD inline  // `always_inline` would stop the `flatten` of runtime/cpu_vectors.h.
 #define NYBBLE_UNROLL
 #define NYBBLE_UNROLL_BY(count)
 #define NYBBLE_ANY_CALLER
