@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from statistics import median
 from typing import Any, TypeVar, cast
 
@@ -109,9 +109,9 @@ def _cpu_bytes_per_us() -> float:
 
 @cache
 def _cpu_flops_per_us() -> float:
-    """Of torch's product in float32."""
-    data = torch.ones(1024, 1024)
-    return 2 * len(data) ** 3 / (_median_seconds(lambda: data @ data) * 1e6)
+    """Of torch's product in float32 or bfloat16, whichever is faster."""
+    matrices = (torch.ones(768, 768, dtype=dtype) for dtype in (torch.float32, torch.bfloat16))
+    return 2 * 768**3 / (min(_median_seconds(partial(torch.mm, a, a)) for a in matrices) * 1e6)
 
 
 def _median_seconds(call: Call) -> float:

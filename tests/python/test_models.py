@@ -135,6 +135,23 @@ def test_a_cut_off_download_names_the_model(tmp_path):
         nybble.from_pretrained(tmp_path)
 
 
+def test_a_base_model_loads_as_one_though_its_config_names_a_head(tmp_path):
+    whole = tiny_models.llama()
+    whole.model.save_pretrained(tmp_path)
+    whole.config.architectures = [type(whole).__name__]
+    whole.config.save_pretrained(tmp_path)
+    model = nybble.from_pretrained(tmp_path, device="cpu")
+    assert type(model) is type(whole.model)
+    assert torch.equal(model(TOKENS)[0], whole.model(TOKENS)[0])
+
+
+def test_a_model_that_has_lost_its_head_is_refused(tmp_path):
+    whole = tiny_models.llama()
+    whole.save_pretrained(tmp_path, state_dict=whole.model.state_dict(prefix="model."))
+    with pytest.raises(ValueError, match=r"lm_head\.weight is missing"):
+        nybble.from_pretrained(tmp_path)
+
+
 def test_from_pretrained_is_load_then_convert(device, make_model, tmp_path):
     plain = make_model()
     plain.save_pretrained(tmp_path)

@@ -71,10 +71,14 @@ class Checkpoint:
                 output_loading_info=True,
                 **source,
             )
-            self._check_report(report, model, files)
-            if self.is_quantized:
-                self._complete(model)
-        return model  # type: ignore[no-any-return]
+            if self.is_quantized or not _is_headless(report, model, files):
+                self._check_report(report, model, files)
+                if self.is_quantized:
+                    self._complete(model)
+                return model  # type: ignore[no-any-return]
+        del model
+        self.config.architectures = None
+        return self.load(dtype, device, place)
 
     @contextmanager
     def _naming_the_model(self) -> Iterator[None]:
@@ -120,6 +124,14 @@ class Checkpoint:
         if model.can_generate() and (path := find(self.name, "generation_config.json")):
             model.generation_config = transformers.GenerationConfig.from_dict(read_json(path))
         hf_attention.use_in(model)
+
+
+def _is_headless(report: Any, model: PreTrainedModel, files: TensorFiles) -> bool:
+    """Whether a base model was saved under a config that names a class with a head."""
+    prefix, missing = f"{model.base_model_prefix}.", report["missing_keys"]
+    if not missing or model.base_model is model:
+        return False
+    return not any(key.startswith(prefix) for key in (*missing, *files.names()))
 
 
 def _stems_of_autogptq(settings: Settings) -> tuple[str, ...]:
