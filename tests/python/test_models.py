@@ -148,7 +148,7 @@ def test_a_base_model_loads_as_one_though_its_config_names_a_head(tmp_path):
 def test_a_model_that_has_lost_its_head_is_refused(tmp_path):
     whole = tiny_models.llama()
     whole.save_pretrained(tmp_path, state_dict=whole.model.state_dict(prefix="model."))
-    with pytest.raises(ValueError, match=r"lm_head\.weight is missing"):
+    with pytest.raises(ValueError, match=r"lm_head\.weight is missing.* `convert`"):
         nybble.from_pretrained(tmp_path)
 
 

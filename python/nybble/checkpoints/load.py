@@ -24,6 +24,7 @@ _FORMATS: dict[str, Callable[[Settings], Format]] = {
     "compressed-tensors": CompressedTensors,
 }
 _SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+_UNUSED_HINT = ". If you never use it, load the model with Transformers and `convert` that"
 
 
 class Checkpoint:
@@ -109,8 +110,9 @@ class Checkpoint:
             files.fail(key, f"has shape {list(stored)}, but config.json gives {list(wanted)}")
         # A class that the config does not name may have parts that were never trained.
         if self.is_quantized or self.model_class is not transformers.AutoModel:
+            hint = "" if self.is_quantized else _UNUSED_HINT
             for key in sorted(report["missing_keys"]):
-                files.fail(key, "is missing")
+                files.fail(key, "is missing" + hint)
         kinds = {re.sub(r"\d+", "0", name) for name, _ in model.named_modules()}
         for key in sorted(report["unexpected_keys"]):
             if (
