@@ -107,8 +107,8 @@ class Job {
     }
   }
 
-  // Calls `take(i, vector's index, sum)` with each sum of `slices[j]` times the floats at `factors
-  // + i * across + j * along`.
+  // Sum i adds up, over j, `slices[j]` times the floats at `factors + i * across + j * along`.
+  // Each of its vectors goes to `take(i, index, vector)`.
   template <class Take>
   NYBBLE_HD static void multiply(const Slice* slices, int count, const float* factors, int across,
                                  int along, const Take& take) {
