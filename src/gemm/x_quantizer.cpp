@@ -7,32 +7,27 @@ namespace nybble {
 namespace gemm {
 namespace {
 
+constexpr int kGrainValues = 1 << 15;  // So many are worth a thread of the CPU.
+
 template <class T>
-struct RowJob {
-  const XQuantizer& job;
-  int64_t token;
-
-  NYBBLE_HD RowJob(const XQuantizer& job, int64_t token) : job(job), token(token) {}
-
-  NYBBLE_HD void run() const {
-    const T* row = job.x.rows.at<T>(token, 0);
-    if (job.finds_scales) {
-      // Without signs, floats are in the order of their bits, and NaN is last.
-      int32_t largest = 0;
-      for (int col = 0; col < job.x.source_k; ++col)
-        largest = larger(largest, std::bit_cast<int32_t>(fabsf(row[col].value())));
-      *job.scale.rows.at<float>(token, 0) = job.scale_for(std::bit_cast<float>(largest));
-    }
-    const Steps steps(job.given_scale(token));
-    uint8_t* target = job.target.at<uint8_t>(token, 0);
-    const int k = job.x.k;
-    if (sizeof(T) > 1 && job.x.columns == nullptr && job.target.dtype == DType::kInt8) {
-      for (int col = 0; col < k; ++col) target[col] = Int8::from(steps(row[col].value())).bits;
-    } else {
-      for (int col = 0; col < k; ++col) target[col] = job.code(row, col, steps);
-    }
+void quantize_row(const XQuantizer& job, int64_t token) {
+  const T* row = job.x.rows.at<T>(token, 0);
+  if (job.finds_scales) {
+    // Without signs, floats are in the order of their bits, and NaN is last.
+    int32_t largest = 0;
+    for (int col = 0; col < job.x.source_k; ++col)
+      largest = larger(largest, std::bit_cast<int32_t>(fabsf(row[col].value())));
+    *job.scale.rows.at<float>(token, 0) = job.scale_for(std::bit_cast<float>(largest));
   }
-};
+  const Steps steps(job.given_scale(token));
+  uint8_t* target = job.target.at<uint8_t>(token, 0);
+  const int k = job.x.k;
+  if (sizeof(T) > 1 && job.x.columns == nullptr && job.target.dtype == DType::kInt8) {
+    for (int col = 0; col < k; ++col) target[col] = Int8::from(steps(row[col].value())).bits;
+  } else {
+    for (int col = 0; col < k; ++col) target[col] = job.code(row, col, steps);
+  }
+}
 
 constexpr Checker kCheck("quantize_activations");
 
@@ -61,8 +56,8 @@ void XQuantizer::run([[maybe_unused]] const GpuInfo* gpu, [[maybe_unused]] Devic
     if (gpu != nullptr) return launch(*gpu, device, stream);
   }
   dispatch([&]<class T>() {
-    cpu::for_each_job(m, ceil_div(cpu::kGrainValues, x.k),
-                      [&]<class Set>(int64_t token) { RowJob<T>(*this, token).run(); });
+    cpu::for_each_job(m, ceil_div(kGrainValues, x.k),
+                      [&]<class Set>(int64_t token) { quantize_row<T>(*this, token); });
   });
 }
 

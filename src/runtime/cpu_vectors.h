@@ -101,9 +101,6 @@ enum class Instructions { kPlain, kAvx2, kAvx512 };
 /// The best that the processor has, and that `NYBBLE_CPU` allows.
 Instructions instructions();
 
-/// So many values of a light job are worth a thread.
-inline constexpr int kGrainValues = 1 << 15;
-
 template <class Set, class Job>
 void for_each_job_with(int64_t count, int64_t grain, const Job& job) {
 #pragma omp parallel for schedule(dynamic, grain) if (count > grain)

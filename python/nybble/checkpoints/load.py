@@ -60,26 +60,32 @@ class Checkpoint:
             if self._format is not None:
                 job = Repacking(files, self._format, device, place)
                 source = {"state_dict": job.state_dict, "quantization_config": job}
-            model_class = self.model_class
-            if model_class is transformers.AutoModel:
-                model_class = transformers.MODEL_MAPPING[type(self.config)]
-            model, report = model_class.from_pretrained(
-                None if self.is_quantized else self.name,
-                config=self.config,
-                dtype=dtype or "auto",
-                trust_remote_code=False,
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-                **source,
-            )
-            if self.is_quantized or not _is_headless(report, model, files):
-                self._check_report(report, model, files)
-                if self.is_quantized:
-                    self._complete(model)
-                return model  # type: ignore[no-any-return]
-        del model
-        self.config.architectures = None
-        return self.load(dtype, device, place)
+            model, report = self._from_pretrained(dtype, source)
+            if not self.is_quantized and _is_headless(report, model, files):
+                del model
+                self.config.architectures = None
+                model, report = self._from_pretrained(dtype, source)
+            self._check_report(report, model, files)
+            if self.is_quantized:
+                self._complete(model)
+        return model
+
+    def _from_pretrained(
+        self, dtype: torch.dtype | None, source: dict[str, Any]
+    ) -> tuple[PreTrainedModel, Any]:
+        """The model, and Transformers' report on its tensors."""
+        model_class = self.model_class
+        if model_class is transformers.AutoModel:
+            model_class = transformers.MODEL_MAPPING[type(self.config)]
+        return model_class.from_pretrained(  # type: ignore[no-any-return]
+            None if self.is_quantized else self.name,
+            config=self.config,
+            dtype=dtype or "auto",
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **source,
+        )
 
     @contextmanager
     def _naming_the_model(self) -> Iterator[None]:
