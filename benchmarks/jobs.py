@@ -199,9 +199,12 @@ class Sample:
 
     def calls(self) -> list[Call]:
         logits = 3 * random(self.m, self.vocabulary)
-        noise = torch.empty_like(logits, dtype=torch.float32).exponential_()
-        given = [logits] if self.options is None else [logits, noise]
-        return [partial(nybble.sample, *given, **self.options or {})]
+        if self.options is None:
+            return [partial(nybble.sample, logits)]
+        # The time depends on the draw. These differ, but share the memory.
+        noise = logits.new_empty(logits.numel() + 256, dtype=torch.float32).exponential_()
+        draws = [noise[first : first - 256].view_as(logits) for first in range(0, 256, 8)]
+        return [partial(nybble.sample, logits, draw, **self.options) for draw in draws]
 
     def floor_us(self) -> float:
         return floor_us(self.m * self.vocabulary * (2 if self.options is None else 6), 0, DEVICE)

@@ -51,7 +51,8 @@ target_link_libraries(nybble PRIVATE $<BUILD_INTERFACE:nybble_internal> OpenMP::
 target_compile_options(nybble PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off -fno-trapping-math>)
 set_source_files_properties(attention/cpu.cpp gemm/cpu.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 # For runtime/cpu_vectors.h: Clang's `flatten` inlines only one level of calls.
-set_property(SOURCE attention/cpu.cpp gemm/cpu.cpp gemm/x_quantizer.cpp layers/norm.cpp APPEND
+set_property(SOURCE attention/cpu.cpp gemm/cpu.cpp gemm/x_quantizer.cpp layers/norm.cpp
+             layers/sample.cpp APPEND
              PROPERTY COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:Clang>:-mllvm;-inline-threshold=50000>")
 
 if(NYBBLE_CUDA)

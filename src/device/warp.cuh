@@ -17,6 +17,15 @@ __device__ __forceinline__ Value from_lane(Value value, int lane) {
   return value;
 }
 
+/// Gives each lane the same result, if `combine` is commutative.
+template <class Value, class Combine>
+__device__ __forceinline__ Value warp_reduce(Value value, const Combine& combine) {
+#pragma unroll
+  for (int distance = 16; distance > 0; distance /= 2)
+    value = combine(value, from_lane(value, threadIdx.x ^ distance));
+  return value;
+}
+
 /// The sum over this lane and those before it.
 template <class Value>
 __device__ __forceinline__ Value warp_scan(Value value) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "device/ring.cuh"
+#include "device/warp.cuh"
 #include "gemm/decode_block.cuh"
 #include "layers/norm.h"
 #include "ptx/sync.cuh"
@@ -35,11 +36,9 @@ __device__ __forceinline__ void fill_with_normed_x(const DecodeBlock& block) {
   float squares = 0;
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) squares += values[i].squares();
-#pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2)
-    squares += __shfl_xor_sync(~0U, squares, distance);
+
   auto& by_warp = ptx::shared_at<float[kTeamedWarps]>(block.shared + plan.x.barriers);
-  by_warp[threadIdx.x / 32] = squares;
+  by_warp[threadIdx.x / 32] = warp_reduce(squares, Plus{});
   ptx::named_barrier(1, kThreads);
   ptx::mbarrier_arrive_once(block.started(), threadIdx.x < 32);
   squares = 0;

@@ -12,10 +12,15 @@ namespace layers {
 namespace {
 
 struct SoloSampler : SoloTeam {
+  template <class Value>
+  static Value gather(const Value& value) {
+    return value;
+  }
+
   template <class Fill>
   static Crossing find_crossing(uint32_t wanted, const Fill& fill) {
     std::array<uint32_t, kDigits> amounts{};
-    fill([&](uint32_t digit, uint32_t amount) { amounts[digit] += amount; });
+    fill([&](uint32_t digit) { ++amounts[digit]; });
     Crossing crossing{kDigits - 1, 0};
     while (crossing.digit > 0 && crossing.above + amounts[crossing.digit] < wanted)
       crossing.above += amounts[crossing.digit--];
@@ -23,11 +28,10 @@ struct SoloSampler : SoloTeam {
   }
 };
 
-// One logit at a time is quickest, since most are passed over.
 void sample_on_cpu(const SampleRows& rows) {
   dispatch_float(rows.logits.dtype, [&]<class T>() {
     cpu::for_each_job(rows.logits.shape[0], 1, [&]<class Set>(int64_t row) {
-      RowSampler<T, 1, SoloSampler>(rows, SoloSampler{}, row).run();
+      RowSampler<T, 64, SoloSampler>(rows, SoloSampler{}, row).run();
     });
   });
 }

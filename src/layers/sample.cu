@@ -4,12 +4,16 @@
 #include <cub/block/block_scan.cuh>
 
 #include "device/team.cuh"
+#include "device/warp.cuh"
 #include "layers/sample.h"
+#include "ptx/copy.cuh"
+#include "runtime/dispatch.h"
 
 namespace nybble::layers {
 namespace {
 
 constexpr int kThreads = 512;
+constexpr int kWarps = kThreads / 32;
 constexpr int kOwnDigits = kDigits / kThreads;
 
 // Blocks write to each other, and then meet. They use two sets of places in turn, so that no one
@@ -21,8 +25,8 @@ class ClusterTeam {
   struct Memory {
     uint32_t own_amounts[kDigits];
     uint32_t amounts[2][kDigits];
-    uint64_t by_warp[kThreads / 32];
-    uint64_t by_block[2][kMaxCluster];
+    uint4 by_warp[2][kMaxCluster * kWarps];
+    uint64_t barriers[2];
     Scan::TempStorage scan;
     Crossing crossing;
   };
@@ -30,27 +34,38 @@ class ClusterTeam {
   __device__ ClusterTeam(Memory& memory, int blocks) : memory_(memory), blocks_(blocks) {
     for (int digit = threadIdx.x; digit < kDigits; digit += kThreads)
       memory.own_amounts[digit] = memory.amounts[0][digit] = memory.amounts[1][digit] = 0;
+    if (blocks > 1 && threadIdx.x < 2) ptx::mbarrier_init(barrier(threadIdx.x), 1);
     meet();
   }
 
   __device__ int rank() const { return block() * kThreads + threadIdx.x; }
   __device__ int size() const { return blocks_ * kThreads; }
 
-  template <class Value, class Combine>
-  __device__ Value reduce(Value value, const Combine& combine) const {
-    value = ThreadTeam(kThreads, memory_.by_warp).reduce(value, combine);
-    if (blocks_ == 1) return value;
-    auto* by_block = reinterpret_cast<Value*>(memory_.by_block[turn_ ^= 1]);
-    if (threadIdx.x < blocks_) *in_block(by_block + block(), threadIdx.x) = value;
-    meet();
-    return ThreadTeam(blocks_).reduce(by_block[threadIdx.x & (blocks_ - 1)], combine);
+  /// The largest key in this thread's set, of at least so many sets.
+  __device__ uint32_t top_of_set(uint32_t key, unsigned sets) const {
+    return ThreadTeam(min(std::bit_floor(size() / sets), 32U))
+        .reduce(key, [](uint32_t a, uint32_t b) { return max(a, b); });
+  }
+
+  template <class Value>
+  __device__ Value gather(Value value) const {
+    uint4* places = memory_.by_warp[gathers_ % 2];
+    value = warp_reduce(value, Plus{});
+    exchange(std::bit_cast<uint4>(value), places);
+    ++gathers_;
+    value = {};
+#pragma unroll 1
+    for (int warp = lane(); warp < kWarps * blocks_; warp += 32) {
+      value = value + std::bit_cast<Value>(places[warp]);
+    }
+    return warp_reduce(value, Plus{});
   }
 
   template <class Fill>
   __device__ Crossing find_crossing(uint32_t wanted, const Fill& fill) const {
-    fill([&](uint32_t digit, uint32_t amount) { atomicAdd(memory_.own_amounts + digit, amount); });
+    fill([&](uint32_t digit) { atomicAdd(memory_.own_amounts + digit, 1); });
     __syncthreads();
-    uint32_t* amounts = memory_.amounts[turn_ ^= 1];
+    uint32_t* amounts = memory_.amounts[crossings_++ % 2];
 #pragma unroll 1
     for (int digit = threadIdx.x; digit < kDigits; digit += kThreads) {
       const uint32_t amount = take(memory_.own_amounts[digit]);
@@ -74,6 +89,7 @@ class ClusterTeam {
   }
 
  private:
+  __device__ static int lane() { return threadIdx.x % 32; }
   __device__ int block() const { return blockIdx.x & (blocks_ - 1); }
 
   __device__ static uint32_t take(uint32_t& amount) { return cuda::std::exchange(amount, 0U); }
@@ -87,6 +103,28 @@ class ClusterTeam {
 #endif
   }
 
+  __device__ ptx::SharedAddress barrier(int turn) const {
+    return __cvta_generic_to_shared(memory_.barriers + turn);
+  }
+
+  // Puts the warp's value in each block's `places`, and waits for all. This takes half the time of
+  // `meet`, which has a fence.
+  __device__ void exchange(uint4 own, uint4* places) const {
+    uint4* place = places + rank() / 32;
+#if __CUDA_ARCH__ == 900
+    if (blocks_ > 1) {
+      const ptx::SharedAddress arrived = barrier(gathers_ % 2);
+      if (threadIdx.x == 0) ptx::mbarrier_expect(arrived, sizeof own * kWarps * blocks_);
+      if (lane() < blocks_)
+        ptx::send_to_block(lane(), __cvta_generic_to_shared(place), own, arrived);
+      __syncwarp();
+      return ptx::mbarrier_wait(arrived, gathers_ / 2 % 2);
+    }
+#endif
+    if (lane() == 0) *place = own;
+    __syncthreads();
+  }
+
   __device__ void meet() const {
 #if __CUDA_ARCH__ == 900
     if (blocks_ > 1) return cooperative_groups::this_cluster().sync();
@@ -96,7 +134,8 @@ class ClusterTeam {
 
   Memory& memory_;
   int blocks_;
-  mutable int turn_ = 0;
+  mutable unsigned gathers_ = 0;
+  mutable unsigned crossings_ = 0;
 };
 
 struct SampleParams {
@@ -126,9 +165,13 @@ void launch_sample(const SampleRows& rows, Stream stream) {
   const LaunchShape shape{dim3(count * blocks), kThreads, sizeof(ClusterTeam::Memory), blocks,
                           is_hopper};
   const DeviceGuard guard(device);
-  dispatch_sampler(rows, [&]<class T, int kWidth>() {
-    launch_kernel<sample_kernel<T, kWidth>>(shape, SampleParams{rows, blocks}, device, stream);
-  });
+  dispatch<1, kRowWidth>(has_vector_rows({rows.logits, rows.marks, rows.noise}) ? kRowWidth : 1,
+                         [&](auto width) {
+                           dispatch_float(rows.logits.dtype, [&]<class T>() {
+                             launch_kernel<sample_kernel<T, decltype(width)::value>>(
+                                 shape, SampleParams{rows, blocks}, device, stream);
+                           });
+                         });
 }
 
 }  // namespace nybble::layers

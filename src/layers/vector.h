@@ -14,11 +14,20 @@ template <class T, int kWidth>
 struct alignas(smaller<int>(kWidth * sizeof(T), 16)) Vector {
   using Elements = std::array<T, kWidth>;
 
-  // Otherwise each element would get a register of its own.
-  std::conditional_t<kWidth == 1, Elements, std::array<uint32_t, (sizeof(Elements) + 3) / 4>> words;
+  // Otherwise each element would get a register of its own. Wider vectors are for the CPU.
+  static constexpr bool kInWords = kWidth > 1 && kWidth <= 8;
+  std::conditional_t<!kInWords, Elements, std::array<uint32_t, (sizeof(Elements) + 3) / 4>> words;
 
   NYBBLE_HD static Vector at(const void* data, int64_t index) {
     return static_cast<const Vector*>(data)[index];
+  }
+
+  /// Reads the first `count` values from any address. The others become zeros.
+  NYBBLE_HD void read(const void* data, int64_t index, int count) {
+    const T* first = static_cast<const T*>(data) + index * kWidth;
+    if (count == kWidth) return void(memcpy(this, first, sizeof *this));
+    *this = {};
+    memcpy(this, first, count * sizeof(T));
   }
 
   /// Zeros, unless it is `wanted`.
@@ -46,7 +55,13 @@ struct alignas(smaller<int>(kWidth * sizeof(T), 16)) Vector {
     static_cast<Vector*>(data)[index] = vector;
   }
 
-  NYBBLE_HD T element(int index) const { return std::bit_cast<Elements>(words)[index]; }
+  NYBBLE_HD T element(int index) const {
+    if constexpr (kInWords) {
+      return std::bit_cast<Elements>(words)[index];
+    } else {
+      return words[index];
+    }
+  }
   NYBBLE_HD float operator[](int index) const { return element(index).value(); }
 
   NYBBLE_HD float squares() const {

@@ -89,13 +89,13 @@ def test_append_kv_past_32_bit_offsets(gpu):
     assert torch.equal(cache[-1, -1].half(), torch.cat([k, -k], -1)[0].to(E4M3).half())
 
 
-@settings(max_examples=120)
+@settings(max_examples=160)
 @given(
     lengths=st.lists(
         st.sampled_from([1, 2, 16, 17, 64, 65, 192, 193, 700, 1500]), min_size=1, max_size=5
     ),
-    heads=st.sampled_from([(4, 4), (32, 8), (7, 1), (32, 2), (20, 1)]),
-    d=st.sampled_from([24, 64, 96, 128, 256]),
+    heads=st.sampled_from([(4, 4), (32, 8), (7, 1), (8, 1), (32, 2), (20, 1)]),
+    d=st.sampled_from([24, 64, 96, 128, 192, 256]),
     page=st.sampled_from([1, 16, 32, 128]),
     window=st.sampled_from([None, None, 1, 100]),
     kind=HALVES,
@@ -193,6 +193,20 @@ def test_sample(device, vocabulary, kind, spread, draws, penalty, temperature, t
     )
     allowed = allowed_winners(logits, noise, marks, penalty or 1.0, **settings)
     assert (tokens.cpu() == allowed).any(0).all()
+
+
+@pytest.mark.parametrize("kind", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("top_k", [0, 9000])
+@pytest.mark.parametrize("top_p", [0.0, 0.3, 0.9])
+def test_sample_with_noise_that_favours_the_lowest_logit(device, kind, top_k, top_p):
+    """Then the last token that is kept wins, after every one that is not."""
+    logits = torch.randn(3, 32000).to(kind)
+    noise = (2 * logits.float()).exp()
+    tokens = nybble.sample(logits.to(device), noise.to(device), top_k=top_k, top_p=top_p)
+    marks = torch.zeros_like(logits, dtype=torch.uint8)
+    bounds = logits.gather(1, allowed_winners(logits, noise, marks, 1.0, 1.0, top_k, top_p).T)
+    drawn = logits.gather(1, tokens.cpu().long()[:, None])[:, 0]
+    assert ((drawn <= bounds[:, 0]) & (drawn >= bounds[:, 1])).all()
 
 
 @pytest.mark.parametrize("batch", [40, 100, 300])
