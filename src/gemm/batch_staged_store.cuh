@@ -1,5 +1,5 @@
-// The quick epilogue of an 8-bit product: for results of one or two bytes a sum, without a
-// residual.
+// The quick epilogue of an 8-bit product: for results of one or two bytes a sum. It takes a
+// residual only in the results' 16-bit format, and with no other step but a bias.
 //
 // Sums are finished where the tensor cores left them: a set is a lane's pair of rows for one token,
 // then for the next. A warpgroup puts some tokens' results in shared memory, and goes on while a
@@ -22,6 +22,7 @@ class StagedStore {
   static constexpr int kNarrowPasses = Shape::kPatch.boxed_tokens(true) / kTokens;
   using Sums = typename Shape::Sums;
   using Values = float[kSets][Epilogue::kWidth];
+  using Residuals = uint32_t[2 * kSets];  // The same, in pairs.
 
  public:
   /// `turn` counts the buffers that the warpgroup has filled.
@@ -37,21 +38,26 @@ class StagedStore {
   /// of their own, from a copy of the epilogue whose options the compiler knows.
   __device__ __forceinline__ void store(const Sums& sums, const PatchScales<Shape>& scales) {
     const Epilogue& given = block_.problem.epilogue;
-    const auto run_as = [&](DType dtype, Activation activation, bool rounds) NYBBLE_INLINED {
-      Epilogue known = given;
-      known.out.dtype = dtype;
-      known.activation = activation;
-      known.only_bias = activation == Activation::kIdentity;
-      known.scaling.rounds = rounds;
-      known.gate = Gate::kNone;
-      known.final_relu = false;
-      known.clamp = INFINITY;
-      if (!known.only_bias) known.scaling.x.rows.data = nullptr;
-      run(known, sums, scales);
-    };
+    const auto run_as = [&](DType dtype, Activation activation, bool rounds, bool adds = false)
+                            NYBBLE_INLINED {
+                              Epilogue known = given;
+                              known.out.dtype = dtype;
+                              known.activation = activation;
+                              known.only_bias = activation == Activation::kIdentity;
+                              known.scaling.rounds = rounds;
+                              known.gate = Gate::kNone;
+                              known.final_relu = false;
+                              known.clamp = INFINITY;
+                              if (!known.only_bias) known.scaling.x.rows.data = nullptr;
+                              run(known, sums, scales, adds);
+                            };
     switch (block_.params.staging) {
       case Staging::kFloat16: return run_as(DType::kFloat16, Activation::kIdentity, false);
       case Staging::kBFloat16: return run_as(DType::kBFloat16, Activation::kIdentity, false);
+      case Staging::kResidual:
+        return given.out.dtype == DType::kFloat16
+                   ? run_as(DType::kFloat16, Activation::kIdentity, false, true)
+                   : run_as(DType::kBFloat16, Activation::kIdentity, false, true);
       case Staging::kFeedForward:
         if constexpr (sums_integers(Shape::kScheme)) {
           const auto with = [&](Activation activation) NYBBLE_INLINED {
@@ -61,7 +67,7 @@ class StagedStore {
           return given.activation == Activation::kGelu ? with(Activation::kGelu)
                                                        : with(Activation::kGeluTanh);
         }
-      default: return run(given, sums, scales);
+      default: return run(given, sums, scales, false);
     }
   }
 
@@ -72,7 +78,9 @@ class StagedStore {
 
  private:
   __device__ __forceinline__ void run(const Epilogue& epilogue, const Sums& sums,
-                                      const PatchScales<Shape>& scales) {
+                                      const PatchScales<Shape>& scales, bool adds_residual) {
+    Residuals residuals = {};
+    if (adds_residual) load(residuals, 0);
     Scaling::Columns columns[kWarpTiles];
 #pragma unroll
     for (int tile = 0; tile < kWarpTiles; ++tile) {
@@ -101,10 +109,40 @@ class StagedStore {
         epilogue.activate(values);
         epilogue.bound(values);
       }
+      if (adds_residual) {
+        add(values, residuals, epilogue.out.dtype);
+        load(residuals, token + kTokens);
+      }
       if (!is_narrow) take_buffer();
       put(epilogue, values, buffer() + passes_before * kBufferBytes / 2 + offset, is_narrow);
       if (!is_narrow || passes_before == kNarrowPasses - 1 || token + kTokens >= task_.tokens.count)
         send(token - passes_before * kTokens, is_narrow);
+    }
+  }
+
+  __device__ __forceinline__ static void add(Values& values, const Residuals& pairs, DType dtype) {
+    dispatch_half(dtype, [&]<class T>() {
+#pragma unroll
+      for (int i = 0; i < 4 * kSets; ++i)
+        values[i / 4][i % 4] += T{static_cast<uint16_t>(pairs[i / 2] >> i % 2 * 16)}.value();
+    });
+  }
+
+  __device__ __forceinline__ void load(Residuals& pairs, int first_token) const {
+    const Epilogue& epilogue = block_.problem.epilogue;
+    const int token = first_token + lane_ % 4 * 2;
+    const int col = (task_.tiles.first + warp_ * kWarpTiles) * kTileRows + lane_ / 4 * 2;
+    const uint16_t* row = epilogue.residual.at(task_.tokens.first + token, col);
+#pragma unroll
+    for (int i = 0; i < 2 * kStep; ++i) {
+#pragma unroll
+      for (int tile = 0; tile < kWarpTiles; ++tile) {
+        const bool exists = token + i / 2 * kMmaTokens + i % 2 < task_.tokens.count &&
+                            col + tile * kTileRows < epilogue.n;
+        ptx::load_if<4>(&pairs[2 * (i / 2 * kWarpTiles + tile) + i % 2], row + tile * kTileRows,
+                        exists);
+      }
+      row = ptx::opaque(row + (i % 2 == 0 ? 1 : kMmaTokens - 1) * epilogue.residual.stride);
     }
   }
 

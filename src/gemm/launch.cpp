@@ -28,13 +28,22 @@ CUtensorMap map_weight(const WeightOperand& weight, int box_tiles) {
 
 Staging staging_of(const Epilogue& epilogue) {
   const DType dtype = epilogue.out.dtype;
+  const bool is_bounded = epilogue.final_relu || epilogue.clamp < INFINITY;
+  if (epilogue.has_operands()) {
+    const bool only_adds = epilogue.residual_op == ResidualOp::kAdd && !is_bounded &&
+                           epilogue.activation == Activation::kIdentity &&
+                           epilogue.gate == Gate::kNone && !epilogue.scaling.rounds;
+    return only_adds && epilogue.vectors && epilogue.residual.dtype == dtype &&
+                   epilogue.bias.data == nullptr
+               ? Staging::kResidual
+               : Staging::kNone;
+  }
   if (dtype != DType::kInt8) {
     if (!epilogue.only_bias || epilogue.scaling.rounds) return Staging::kGeneral;
     return dtype == DType::kFloat16 ? Staging::kFloat16 : Staging::kBFloat16;
   }
   const bool is_gelu =
       epilogue.activation == Activation::kGelu || epilogue.activation == Activation::kGeluTanh;
-  const bool is_bounded = epilogue.final_relu || epilogue.clamp < INFINITY;
   return is_gelu && !is_bounded && !epilogue.scaling.x.varies() ? Staging::kFeedForward
                                                                 : Staging::kGeneral;
 }
@@ -47,11 +56,12 @@ void prepare_batch(Params<BatchPlan>& params) {
   const int size = size_of(out.dtype);
   const int sum_bytes = size / (epilogue.gate == Gate::kNone ? 1 : 2);
   const int64_t row_bytes = int64_t{epilogue.n} * sum_bytes;
-  if (params.plan.staging == 0 || epilogue.has_operands() || size > 2 || sum_bytes == 0 ||
-      row_bytes % 16 != 0 || !suits_copies(out.data, size * out.stride, row_bytes))
+  if (params.plan.staging == 0 || size > 2 || sum_bytes == 0 || row_bytes % 16 != 0 ||
+      !suits_copies(out.data, size * out.stride, row_bytes))
     return;
 
   params.staging = staging_of(epilogue);
+  if (params.staging == Staging::kNone) return;
   const int box_bytes = std::min(4 * patch.warp_tiles * kTileRows * sum_bytes, kSlabRowBytes);
   const auto map = [&](int64_t rows) {
     return make_tensor_map(

@@ -19,6 +19,7 @@ enum class Staging {
   kGeneral,
   kFloat16,      ///< With no step but a bias.
   kBFloat16,     ///< Likewise.
+  kResidual,     ///< Either of those, and then a residual in the same format is added.
   kFeedForward,  ///< One scale for x, a GELU, and int8 results.
 };
 

@@ -187,6 +187,20 @@ def test_results_of_one_byte_a_sum_in_every_plan(gpu, form, m):
         assert_right(y, w, x, values, epilogue=lambda sums: sums[:, ::2] * sums[:, 1::2], gain=100)
 
 
+@pytest.mark.parametrize("m", [20, 300])
+def test_a_residual_in_place_in_every_plan(gpu, form, m, dtype):
+    w, values = byte_weight(form, 712, 256, gpu)
+    codes, scales, x = byte_x(w, m)
+    bias, residual = torch.randn(712, device=gpu), torch.randn(m, 712, device=gpu).to(dtype)
+    for max_sms in (None, 4):
+        for plan in range(len(nybble.linear_plans(m, w, max_sms))):
+            out, buffer = framed(m, 712, dtype, gpu, padding=8)
+            options = {"x_scale": scales, "plan": plan, "max_sms": max_sms}
+            nybble.linear(codes, w, bias, residual=out.copy_(residual), out=out, **options)
+            assert_right(out, w, x, values, bias.double() + residual)
+            assert_frame_is_whole(out, buffer)
+
+
 @pytest.mark.parametrize("m", [1, 5, 200])
 @pytest.mark.parametrize("x_dtype", FLOATS)
 def test_float_input_is_quantized_first(device, form, m, x_dtype):
