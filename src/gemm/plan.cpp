@@ -68,6 +68,7 @@ void for_each_plan(const WeightForm& weight, int64_t m, const GpuInfo& gpu, cons
   } else {
     for (const int team_warps : {1, 2, 4, 8})
       visit(make_portable_plan(team_warps, weight.layout, m, gpu));
+    visit(make_wide_plan(weight.layout, m, gpu));
   }
   visit(make_blas_plan(weight, m, gpu));
 }

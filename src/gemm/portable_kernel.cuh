@@ -3,12 +3,15 @@
 //   block   one patch after another: a run of tiles by up to 16 tokens, over all of k
 //   team    the patch over every `teams`-th chunk, in a pipeline of its own
 //   warp    up to four of the patch's tiles
+//
+// A wide patch has up to 64 tokens, one team, and two tiles a warp.
 #pragma once
 
 #include "gemm/block_product.cuh"
 #include "gemm/gather.cuh"
 #include "gemm/params.h"
 #include "gemm/team_sums.cuh"
+#include "gemm/wide_product.cuh"
 #include "ptx/copy.cuh"
 #include "ptx/sync.cuh"
 
@@ -130,52 +133,103 @@ class TeamCopier {
   int x_rows_end_;
 };
 
-template <class Product>
-__device__ __forceinline__ void multiply_patch(const Params<PortablePlan>& params,
+/// Calls `multiply(stage)` for each of the team's chunks of a patch. A warp that `copies_last` does
+/// its part of the next copies after that.
+template <int kSlabs, class Multiply>
+__device__ __forceinline__ void for_each_chunk(const Params<PortablePlan>& params,
                                                ptx::SharedAddress shared, Range tiles, Range tokens,
-                                               int warp) {
+                                               int warp, bool copies_last,
+                                               const Multiply& multiply) {
   const PortablePlan& plan = params.plan;
-  const Layout& layout = params.problem.weight.layout;
   const int team = plan.teams.team_of(warp);
-  const Range mine = plan.teams.share(warp, tiles.count);
   const auto stage = [&](unsigned step) {
     return shared + (step % kPortableStages * plan.teams.count + team) * plan.team_bytes;
   };
-  const int first_codes = plan.codes_offset + mine.first * Product::kCodeBytes;
-
-  TeamCopier<Product::kSlabs> copier(params, tiles, tokens, warp);
-  Product product(plan.slabs, 0, params.problem.weight);
-  typename Product::Sums sums[kMaxWarpTiles] = {};
-  const int steps = (layout.chunks - team + plan.teams.count - 1) >> plan.teams.log2_count;
+  TeamCopier<kSlabs> copier(params, tiles, tokens, warp);
+  const int steps =
+      (params.problem.weight.layout.chunks - team + plan.teams.count - 1) >> plan.teams.log2_count;
 #pragma unroll 1
   for (int step = 1 - kPortableStages; step < steps; ++step) {
     // Past the barrier, this step's copies have landed, and the team has left the last step's
     // stage.
     ptx::cp_async_wait<kPortableStages - 2>();
     ptx::named_barrier(1 + team, 32 * plan.teams.warps);
-    copier.copy_next(stage(step + kPortableStages - 1));
-    if (step < 0) continue;
-    product.load_x(stage(step));
-#pragma unroll
-    for (int tile = 0; tile < kMaxWarpTiles; ++tile) {
-      if (tile >= mine.count) break;
-      product.accumulate(
-          sums[tile], stage(step) + first_codes + tile * Product::kCodeBytes,
-          stage(step) + plan.params_offset + (mine.first + tile) * layout.param_bytes());
-    }
+    if (!copies_last) copier.copy_next(stage(step + kPortableStages - 1));
+    if (step >= 0) multiply(stage(step));
+    if (copies_last) copier.copy_next(stage(step + kPortableStages - 1));
   }
-
   __syncwarp();
+}
+
+template <class Product>
+concept IsWide = Product::kTokenTiles* kMmaTokens > kTeamedTokens;
+
+/// Where in its first stage a team leaves a tile's sums.
+template <class Product>
+__device__ int sums_offset(const PortablePlan& plan, int tile) {
+  constexpr int kBytes = TeamSums<Product>::kTileBytes;
+  if constexpr (IsWide<Product>) {
+    return tile * kBytes;
+  } else {
+    static_assert(kBytes <= Product::kCodeBytes);
+    return plan.codes_offset + tile * Product::kCodeBytes;
+  }
+}
+
+template <class Product>
+__device__ __forceinline__ void multiply_patch(const Params<PortablePlan>& params,
+                                               ptx::SharedAddress shared, Range tiles, Range tokens,
+                                               int warp) {
+  const PortablePlan& plan = params.plan;
+  const Layout& layout = params.problem.weight.layout;
+  const Range mine = plan.teams.share(warp, tiles.count);
+  const int first_codes = plan.codes_offset + mine.first * Product::kCodeBytes;
+  Product product(plan.slabs, 0, params.problem.weight);
+  typename Product::Sums sums[kMaxWarpTiles] = {};
+  for_each_chunk<Product::kSlabs>(
+      params, shared, tiles, tokens, warp, false, [&](ptx::SharedAddress stage) {
+        product.load_x(stage);
+#pragma unroll
+        for (int tile = 0; tile < kMaxWarpTiles; ++tile) {
+          if (tile >= mine.count) break;
+          product.accumulate(
+              sums[tile], stage + first_codes + tile * Product::kCodeBytes,
+              stage + plan.params_offset + (mine.first + tile) * layout.param_bytes());
+        }
+      });
+
+  shared += plan.teams.team_of(warp) * plan.team_bytes;
 #pragma unroll
   for (int tile = 0; tile < kMaxWarpTiles; ++tile) {
     if (tile < mine.count)
-      TeamSums<Product>::put(stage(0) + first_codes + tile * Product::kCodeBytes, sums[tile]);
+      TeamSums<Product>::put(shared + sums_offset<Product>(plan, mine.first + tile), sums[tile]);
   }
+}
+
+/// Of a scheduler's two warps, one copies while the other multiplies.
+template <IsWide Product>
+__device__ __forceinline__ void multiply_patch(const Params<PortablePlan>& params,
+                                               ptx::SharedAddress shared, Range tiles, Range tokens,
+                                               int warp) {
+  const int first = warp * Product::kTiles;
+  Product product(params.plan, params.problem.weight.layout, warp);
+  typename Product::Sums sums[Product::kTiles] = {};
+  for_each_chunk<Product::kSlabs>(params, shared, tiles, tokens, warp, warp < kTeamedWarps / 2,
+                                  [&](ptx::SharedAddress stage) {
+                                    if (first < tiles.count) product.accumulate(sums, stage);
+                                  });
+
+  __syncthreads();
+  if (first >= tiles.count) return;
+#pragma unroll
+  for (int tile = 0; tile < Product::kTiles; ++tile)
+    TeamSums<Product>::put(shared + sums_offset<Product>(params.plan, first + tile), sums[tile]);
 }
 
 template <class Product>
 __global__ void __launch_bounds__(32 * kTeamedWarps, 1)
     portable_kernel(const __grid_constant__ Params<PortablePlan> params) {
+  constexpr int kTokens = IsWide<Product> ? PortablePlan::kWideTokens : kTeamedTokens;
   extern __shared__ __align__(1024) char portable_memory[];
   const ptx::SharedAddress shared = ptx::shared_address(portable_memory);
   const PortablePlan& plan = params.plan;
@@ -183,21 +237,19 @@ __global__ void __launch_bounds__(32 * kTeamedWarps, 1)
   const TeamSums<Product> sums(warp);
 
   // Blocks that run together share their weights in L2.
-  const int64_t ranges = ceil_div(params.problem.m, kTeamedTokens);
+  const int64_t ranges = ceil_div(params.problem.m, kTokens);
 #pragma unroll 1
   for (int64_t patch = blockIdx.x; patch < ranges * plan.patch_rows; patch += gridDim.x) {
     const Range tiles = plan.patch_tiles[patch / ranges];
-    const int first_token = patch % ranges * kTeamedTokens;
-    const Range tokens{first_token,
-                       min(static_cast<int>(params.problem.m) - first_token, kTeamedTokens)};
+    const int first_token = patch % ranges * kTokens;
+    const Range tokens{first_token, min(static_cast<int>(params.problem.m) - first_token, kTokens)};
     if (patch != blockIdx.x) __syncthreads();  // The last patch's sums have been read.
     multiply_patch<Product>(params, shared, tiles, tokens, warp);
     __syncthreads();
     if (!sums.has_tokens(tokens.count)) continue;
 #pragma unroll 1
     for (int tile = sums.first_tile(); tile < tiles.count; tile += sums.kTileStep) {
-      const ptx::SharedAddress parts =
-          shared + plan.codes_offset + tile * Product::kCodeBytes + sums.offset();
+      const ptx::SharedAddress parts = shared + sums_offset<Product>(plan, tile) + sums.offset();
       sums.store(params.problem.epilogue, tokens, tiles.first + tile,
                  sums.add_up(parts, plan.teams.count, plan.team_bytes));
     }

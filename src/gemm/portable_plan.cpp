@@ -4,38 +4,45 @@
 
 namespace nybble::gemm {
 
-std::optional<PortablePlan> make_portable_plan(int team_warps, const Layout& layout, int64_t m,
-                                               const GpuInfo& gpu) {
+namespace {
+
+// Each warp has up to `warp_tiles`, and room is left for a multiple of `tile_step`.
+std::optional<PortablePlan> make_plan(int team_warps, int tokens, int warp_tiles, int tile_step,
+                                      const Layout& layout, int64_t m, const GpuInfo& gpu) {
   PortablePlan plan;
+
   plan.teams = Teams::of(team_warps);
-  plan.tokens = static_cast<int>(std::min<int64_t>(m, kTeamedTokens));
-  plan.slabs = {slab_rows(plan.tokens), chunk_slabs(layout)};
+  plan.tokens = tokens;
+  plan.slabs = {plan.is_wide() ? tokens : slab_rows(tokens), chunk_slabs(layout)};
   plan.codes_offset = plan.slabs.bytes();
 
   const int room =
       (gpu.shared_bytes_per_sm - kReservedSharedBytes) / (kPortableStages * plan.teams.count);
   const int tile_bytes = layout.code_bytes() + layout.param_bytes();
-  const int most_tiles = std::min(team_warps * kMaxWarpTiles,
-                                  (room - room % kSlabRowBytes - plan.codes_offset) / tile_bytes);
+  const int most_tiles =
+      std::min(team_warps * warp_tiles, (room - room % kSlabRowBytes - plan.codes_offset) /
+                                            tile_bytes / tile_step * tile_step);
   if (most_tiles < 1) return std::nullopt;
 
   // The fewest patches that fit, then as many more as the same number of waves has room for.
-  const int64_t token_ranges = ceil_div(m, kTeamedTokens);
+  const int64_t token_ranges = ceil_div(m, tokens);
   const int64_t waves = ceil_div(ceil_div(layout.tiles, most_tiles) * token_ranges, gpu.sms);
   plan.patch_rows =
       static_cast<int>(std::min<int64_t>(layout.tiles, waves * gpu.sms / token_ranges));
   plan.patch_tiles = EvenSplit::of(layout.tiles, plan.patch_rows);
   plan.blocks = static_cast<int>(std::min<int64_t>(gpu.sms, plan.patch_rows * token_ranges));
 
-  const int tiles = plan.patch_tiles[0].count;
+  const int tiles = round_up(plan.patch_tiles[0].count, tile_step);
   plan.params_offset = plan.codes_offset + tiles * layout.code_bytes();
   plan.team_bytes = round_up(plan.codes_offset + tiles * tile_bytes, kSlabRowBytes);
 
   constexpr int kBytesPerClock = 32;   // From L2 to one SM.
   constexpr int kCopyingClocks = 800;  // To issue a step's copies.
   constexpr int kPatchClocks = 3000;   // To fill the pipeline, and to add up the sums.
-  const int step = std::max(plan.teams.step_clocks(tiles, plan.tokens) + kCopyingClocks,
-                            plan.teams.count * plan.team_bytes / kBytesPerClock);
+  const int products =
+      plan.is_wide() ? (tiles > 8 ? 1600 : 1000) : plan.teams.step_clocks(tiles, tokens);
+  const int step =
+      std::max(products + kCopyingClocks, plan.teams.count * plan.team_bytes / kBytesPerClock);
   plan.cost =
       static_cast<float>(waves) *
       (static_cast<float>(ceil_div(layout.chunks, plan.teams.count)) * static_cast<float>(step) +
@@ -43,8 +50,22 @@ std::optional<PortablePlan> make_portable_plan(int team_warps, const Layout& lay
   return plan;
 }
 
+}  // namespace
+
+std::optional<PortablePlan> make_portable_plan(int team_warps, const Layout& layout, int64_t m,
+                                               const GpuInfo& gpu) {
+  const auto tokens = static_cast<int>(std::min<int64_t>(m, kTeamedTokens));
+  return make_plan(team_warps, tokens, kMaxWarpTiles, 1, layout, m, gpu);
+}
+
+std::optional<PortablePlan> make_wide_plan(const Layout& layout, int64_t m, const GpuInfo& gpu) {
+  if (m <= kTeamedTokens || layout.takes_bytes()) return std::nullopt;
+  constexpr int kTiles = PortablePlan::kWideWarpTiles;
+  return make_plan(kTeamedWarps, PortablePlan::kWideTokens, kTiles, kTiles, layout, m, gpu);
+}
+
 void PortablePlan::print(std::ostream& stream) const {
-  stream << "portable blocks=" << blocks << " team_warps=" << teams.warps
+  stream << "portable blocks=" << blocks << " team_warps=" << teams.warps << " tokens=" << tokens
          << " rows=" << patch_tiles[0].count * kTileRows;
 }
 

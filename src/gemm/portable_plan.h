@@ -13,7 +13,11 @@ namespace nybble::gemm {
 inline constexpr int kPortableStages = 3;
 
 struct PortablePlan {
+  static constexpr int kWideTokens = 64;
+  static constexpr int kWideWarpTiles = 2;
+
   Teams teams;
+
   int tokens = 0;      ///< In a patch.
   int patch_rows = 0;  ///< Patches along n.
   EvenSplit patch_tiles;
@@ -27,6 +31,7 @@ struct PortablePlan {
 
   float cost = 0;  ///< In clocks, roughly.
 
+  bool is_wide() const { return tokens > kTeamedTokens; }
   int shared_bytes() const { return kPortableStages * teams.count * team_bytes; }
   void print(std::ostream& stream) const;
 };
@@ -34,5 +39,8 @@ struct PortablePlan {
 /// The plan with teams of this many warps, if it fits. With 8 it always does.
 std::optional<PortablePlan> make_portable_plan(int team_warps, const Layout& layout, int64_t m,
                                                const GpuInfo& gpu);
+
+/// The plan with wide patches, for 16-bit x.
+std::optional<PortablePlan> make_wide_plan(const Layout& layout, int64_t m, const GpuInfo& gpu);
 
 }  // namespace nybble::gemm

@@ -15,7 +15,6 @@ class TeamSums {
   using Sum = typename Product::Sum;
   static constexpr int kTokenTiles = Product::kTokenTiles;
   static constexpr int kTileBytes = kTokenTiles * kFragmentBytes;
-  static_assert(kTileBytes <= Product::kCodeBytes, "sums take the place of their tile's codes");
 
   /// A warp adds up the tiles `first_tile()`, `first_tile() + kTileStep` and so on.
   static constexpr int kTileStep = kTeamedWarps / kTokenTiles;

@@ -38,7 +38,12 @@ void check_plan(const gemm::PortablePlan& plan, const Layout& layout, const GpuI
   const Range last = plan.patch_tiles[plan.patch_rows - 1];
   EXPECT_EQ(last.first + last.count, layout.tiles);
   EXPECT_GE(last.count, 1);
-  EXPECT_LE(plan.patch_tiles[0].count, plan.teams.warps * gemm::kMaxWarpTiles);
+  EXPECT_LE(plan.patch_tiles[0].count,
+            plan.teams.warps *
+                (plan.is_wide() ? gemm::PortablePlan::kWideWarpTiles : gemm::kMaxWarpTiles));
+  const int tiles = round_up(plan.patch_tiles[0].count, plan.is_wide() ? 2 : 1);
+  EXPECT_LE(plan.params_offset + tiles * layout.param_bytes(), plan.team_bytes);
+  EXPECT_LE(tiles * plan.tokens * kTileRows * 4, plan.shared_bytes());
   EXPECT_GE(plan.blocks, 1);
   EXPECT_LE(plan.blocks, gpu.sms);
   EXPECT_LE(plan.shared_bytes() + kReservedSharedBytes, gpu.shared_bytes_per_sm);

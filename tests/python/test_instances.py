@@ -27,7 +27,7 @@ def kernels_among(names):
 def built_kernels():
     """The library registers each kernel with CUDA by its mangled name."""
     data = (files("nybble") / "libnybble_ops.so").read_bytes()
-    names = set(re.findall(rb"(?<=\0)_ZN6nybble4(?:gemm|attn)\w+(?=\0)", data))
+    names = set(re.findall(rb"_ZN6nybble4(?:gemm|attn)\w+(?=\0)", data))
     demangled = (torch._C._demangle(name.decode()) for name in names)
     return kernels_among(name for name in demangled if "launch" not in name)
 
