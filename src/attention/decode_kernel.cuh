@@ -2,7 +2,7 @@
 // sequence, and right for any number.
 //
 //   block   one piece after another (shares.h): up to 64 rows, over some tiles of keys
-//   warp    16 of the rows, up to 128 columns of the values, and some steps of each tile
+//   warp    16 of the rows, up to 128 columns, and some steps of each tile
 //
 // Four warps multiply, and two bring them their data. Two blocks share an SM.
 #pragma once
@@ -47,7 +47,7 @@ class DecodeWarp {
     Range keys;     // Those that any of its rows sees.
   };
 
-  __device__ static void sync() { ptx::named_barrier(1, kThreads); }
+  __device__ static void sync() { ptx::rejoin(1, kThreads); }
   __device__ int row_warp() const { return (warp_ >> plan_.key_shift) / Shape::kColWarps; }
   __device__ int first_step() const { return (warp_ & ((1 << plan_.key_shift) - 1)) * kStepKeys; }
 
@@ -57,8 +57,7 @@ class DecodeWarp {
     const WarpMask mask(problem_, run.sequence, piece.rows.first + row_warp() * kWarpRows,
                         piece.rows.last() + 1);
     return {
-        mask,
-        Product(plan_.v_offset, (warp_ >> plan_.key_shift) % Shape::kColWarps * Shape::kCols, rows),
+        mask, Product(plan_.v_offset, rows, warp_, plan_.key_shift, shared_ + plan_.trades_offset),
         rows, run.first_key + first_step(), rows > 0 && run.keys.count > 0 ? mask.any() : Range{}};
   }
 

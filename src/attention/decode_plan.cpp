@@ -25,8 +25,11 @@ bool lay_out(DecodePlan& plan, const Problem& problem, DecodeSizes sizes, int pi
     plan.pieces = plan.tiles.next(piece_slots, q_bytes);
     plan.q_offset = plan.pieces.end();
     plan.scales_offset = plan.q_offset + (sizes.value_bytes == 1 ? q_bytes : 0);
-    plan.totals_offset = plan.scales_offset + 4 * kMaxUnitRows;
-    plan.shared_bytes = plan.totals_offset + 16 * kDecodeWarps * kWarpRows;
+    plan.totals_offset = plan.scales_offset + (sizes.value_bytes == 1 ? 4 * kMaxUnitRows : 0);
+    // If all warps meet to trade scores, none can still be reading the totals.
+    const bool overlaps = sizes.col_warps() == kDecodeWarps;
+    plan.trades_offset = plan.totals_offset + (overlaps ? 0 : 16 * kDecodeWarps * kWarpRows);
+    plan.shared_bytes = plan.trades_offset + sizes.trade_bytes();
     if (plan.shared_bytes <= budget) return true;
   }
   return false;
@@ -52,7 +55,7 @@ DecodePlan make_decode_plan(const Problem& problem, const GpuInfo& gpu, int most
     return lay_out(plan, problem, sizes, 2, 2, budget) ||
            lay_out(plan, problem, sizes, 1, 2, budget);
   };
-  const bool doubles = fits(half);
+  const bool doubles = fits(half) && plan.tiles.slots * plan.tiles.slot_bytes <= kRingBytes;
   if (!doubles && !fits(whole)) lay_out(plan, problem, sizes, 1, 1, whole);
   plan.shared_bytes = std::max(plan.shared_bytes, gpu.shared_bytes_per_sm / (doubles ? 3 : 2));
 

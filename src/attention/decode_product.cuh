@@ -1,10 +1,12 @@
-// One warp's products in the decode kernel: 16 rows against a step of keys, on mma.sync.
+// One warp's products in the decode kernel: 16 rows against a step of keys, on mma.sync. Where
+// heads have over 128 columns, several warps divide them, and add up their scores.
 #pragma once
 
 #include "attention/decode_plan.h"
 #include "attention/softmax.cuh"
+#include "device/vector.cuh"
 #include "ptx/mma.cuh"
-#include "ptx/shared.cuh"
+#include "ptx/sync.cuh"
 
 namespace nybble::attn {
 
@@ -23,6 +25,7 @@ struct DecodeShape {
   static constexpr int kQSlabs = DecodeSizes{kD, sizeof(Kv)}.q_slabs();
   static constexpr int kQBytes = DecodeSizes{kD, sizeof(Kv)}.q_bytes();
   static constexpr int kSumBytes = DecodeSizes{kD, sizeof(Kv)}.sum_bytes();
+  static constexpr int kTradeBytes = DecodeSizes{kD, sizeof(Kv)}.trade_bytes();
   static constexpr int kQSlabRows = kWarpRows;
   static constexpr bool kForWgmma = false;
   static constexpr int kTileSlots = 1;
@@ -37,6 +40,8 @@ class StepProduct {
   static constexpr int kCols = Shape::kCols;
   static constexpr int kKeys = Shape::kStepKeys;
   static constexpr int kSize = sizeof(typename Shape::Kv);
+  static constexpr int kColWarps = Shape::kColWarps;
+  static constexpr int kOwnSteps = kCols * kSize / 32;
   static constexpr int kSlabBytes = Shape::kTileKeys * kSlabRowBytes;
   static constexpr int kQSlabBytes = kWarpRows * kSlabRowBytes;
 
@@ -49,13 +54,16 @@ class StepProduct {
     ptx::shared_at<uint2>(slab + slab_offset(row, byte + 16)) = {eight.y, eight.w};
   }
 
-  /// Rows from `rows` on repeat the last one.
-  __device__ StepProduct(int v_offset, int first_col, int rows) {
+  /// Rows from `rows` on repeat the last one. `trades` has `Shape::kTradeBytes`.
+  __device__ StepProduct(int v_offset, int rows, int warp, int key_shift, ptx::SharedAddress trades)
+      : warp_(warp), key_shift_(key_shift), trades_(trades) {
     const int lane = threadIdx.x % 32;
-    q_ = ptx::pinned(slab_offset(max(min(lane % 16, rows - 1), 0), lane / 16 * 16));
-    k_ = ptx::pinned(slab_offset(lane / 16 * 8 + lane % 8, lane / 8 % 2 * 16));
-    v_ = ptx::pinned(v_offset + first_col * kSize / kSlabRowBytes * kSlabBytes +
-                     slab_offset(lane % 16, lane / 16 * 16));
+    const int first_slab = col_warp() * kCols * kSize / kSlabRowBytes;
+    q_ = ptx::pinned(col_warp() * kCols / kSlabCols * kQSlabBytes +
+                     slab_offset(max(min(lane % 16, rows - 1), 0), lane / 16 * 16));
+    k_ = ptx::pinned(first_slab * kSlabBytes +
+                     slab_offset(lane / 16 * 8 + lane % 8, lane / 8 % 2 * 16));
+    v_ = ptx::pinned(v_offset + first_slab * kSlabBytes + slab_offset(lane % 16, lane / 16 * 16));
   }
 
   using Sums = float[kCols / 2];
@@ -68,8 +76,8 @@ class StepProduct {
     float parts[kChains][kKeys / 8][4] = {};
     queries += q_;
     keys += k_;
-#pragma unroll
-    for (int i = 0; i < Shape::kD * kSize / 32; ++i) {
+    // Takes the i-th 32 bytes of each key.
+    const auto multiply = [&](int i, float(&chain)[kKeys / 8][4]) {
       uint32_t a[2 / kSize][4];
 #pragma unroll
       for (int j = 0; j < 2 / kSize; ++j) {
@@ -82,7 +90,7 @@ class StepProduct {
         ptx::ldmatrix_x4(b, (keys ^ i % 4 * 32) + i / 4 * kSlabBytes + 16 * n * kSlabRowBytes);
 #pragma unroll
         for (int j : {0, 2, 1, 3}) {
-          float(&sums)[4] = parts[i % kChains][2 * n + j / 2];
+          float(&sums)[4] = chain[2 * n + j / 2];
           if constexpr (kNarrow) {
             const uint2 pairs = E4M3::widen(b[j]);
             ptx::mma_m16n8k16<T>(sums, a[j % 2], pairs.x, pairs.y);
@@ -91,12 +99,20 @@ class StepProduct {
           }
         }
       }
+    };
+#pragma unroll
+    for (int i = 0; i < kOwnSteps; ++i) multiply(i, parts[i % kChains]);
+    if constexpr (Shape::kD == kMlaKeySize) {
+      // Each warp may take a step of the columns that no value has.
+      const int step = kColWarps * kOwnSteps + col_warp();
+      if (step < Shape::kD * kSize / 32) multiply(step - col_warp() * kOwnSteps, parts[0]);
     }
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) {
       scores[i] = parts[0][i / 4][i % 4];
       if constexpr (kChains == 2) scores[i] += parts[1][i / 4][i % 4];
     }
+    if constexpr (kColWarps > 1) add_others(scores);
   }
 
   __device__ __forceinline__ void add_values(Sums& all, const float (&weights)[kKeys / 2],
@@ -150,6 +166,35 @@ class StepProduct {
   }
 
  private:
+  __device__ int col_warp() const { return (warp_ >> key_shift_) % kColWarps; }
+
+  // Each warp that has the same rows and keys gets the same bits.
+  __device__ __forceinline__ void add_others(float (&scores)[kKeys / 2]) const {
+    const int first = warp_ - (col_warp() << key_shift_);
+    const auto place = [&](int warp, int i) -> Four<float>& {
+      return ptx::shared_at<Four<float>>(trades_ +
+                                         16 * ((warp * kKeys / 8 + i) * 32 + threadIdx.x % 32));
+    };
+    auto* fours = reinterpret_cast<Four<float>*>(scores);
+    ptx::named_barrier(kFirstBarrier + first, 32 * kColWarps);
+#pragma unroll
+    for (int i = 0; i < kKeys / 8; ++i) place(warp_, i) = fours[i];
+    ptx::named_barrier(kFirstBarrier + first, 32 * kColWarps);
+#pragma unroll
+    for (int i = 0; i < kKeys / 8; ++i) {
+      fours[i] = place(first, i);
+#pragma unroll
+      for (int other = 1; other < kColWarps; ++other)
+        fours[i] = add(fours[i], place(first + (other << key_shift_), i));
+    }
+  }
+
+  static constexpr int kFirstBarrier = 4;  // Kernels have those before it.
+
+  int warp_;
+  int key_shift_;
+  ptx::SharedAddress trades_;
+
   // The lane's rows for ldmatrix.
   int q_;
   int k_;

@@ -21,8 +21,7 @@ class Launcher {
     if (!PrefillPlan::suits(problem_, gpu_))
       return share_out(make_decode_plan(problem_, gpu_, INT_MAX, may_split));
 
-    // Only kernels can tell which sequences of a mixed batch are short.
-    const bool is_mixed = problem_.sequences.q_starts && problem_.sequences.count > 1;
+    const bool is_mixed = PrefillPlan::needs_help(problem_);
     if (is_mixed) share_out(make_decode_plan(problem_, gpu_, kMaxUnitRows, may_split));
     prefill(is_mixed ? kMaxUnitRows + 1 : 0, may_split);
   }

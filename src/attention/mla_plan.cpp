@@ -2,10 +2,10 @@
 
 namespace nybble::attn {
 
-// The decode kernel takes a warp's rows of e4m3 without widening them in shared memory.
+// With one warp's rows, the decode kernel keeps up with the memory, and starts sooner.
 bool MlaPlan::suits(const Problem& problem, const GpuInfo& gpu) {
   return gpu.backend == Backend::kHopper && problem.d == kMlaKeySize && problem.v_is_k &&
-         (size_of(problem.kv_dtype) == 2 || problem.typical_rows() > kWarpRows);
+         problem.typical_rows() > kWarpRows;
 }
 
 MlaPlan MlaPlan::of(const Problem& problem, const GpuInfo& gpu, bool may_split) {

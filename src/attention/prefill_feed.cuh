@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/params.h"
+#include "attention/prefill_order.cuh"
 #include "attention/tile_converter.cuh"
 #include "attention/tile_feed.cuh"
 #include "attention/warpgroup.cuh"
@@ -14,8 +15,8 @@ namespace nybble::attn {
 struct Unit {
   KeyRun run;
   Range rows;
-  Range certain;         ///< Keys that all the rows see.
-  bool is_part = false;  ///< Whether other blocks have some of its keys.
+  Range certain;    ///< Keys that all the rows see.
+  int is_part = 0;  ///< Whether other blocks have some of its keys.
 
   /// One warpgroup's rows. There may be none.
   __device__ Range rows_of(int group) const {
@@ -40,22 +41,11 @@ __device__ __forceinline__ void for_each_unit(ptx::SharedAddress shared, const P
   }
 }
 
-// Units are in order of sections. Within one, their rows rise or fall, in turn and falling at the
-// end, so that their cost changes smoothly and ends low. The blocks take them forwards, then
-// backwards.
 template <class Shape>
-__device__ __forceinline__ Unit unit_at(const Problem& problem, const PrefillPlan& plan,
-                                        const Sequence& sequence, int index) {
+__device__ __forceinline__ Unit unit_of(const Problem& problem, const Sequence& sequence, int tile,
+                                        int kv_head) {
   const int rows = problem.rows(sequence);
-  const int row_tiles = ceil_div(rows, Shape::kRows);
-  const unsigned step = index / plan.section_heads;
-  const int section = plan.sections > 1 ? step / row_tiles : 0;
-  const int tile = step - section * row_tiles;
-  const bool falls =
-      ((problem.sequences.count - sequence.index) * plan.sections - section) % 2 != 0;
-  const int row = (falls ? row_tiles - 1 - tile : tile) * Shape::kRows;
-  const Range unit_rows{row, min(Shape::kRows, rows - row)};
-  const int kv_head = section * plan.section_heads.value() + index % plan.section_heads;
+  const Range unit_rows{tile * Shape::kRows, min(Shape::kRows, rows - tile * Shape::kRows)};
   KeyRun run =
       KeyRun::of(sequence, kv_head, problem.keys_of(sequence, unit_rows), Shape::kTileShift);
   // What the sequence's other rows see is as good as zeros, and keeps most tiles whole.
@@ -76,11 +66,12 @@ __device__ __forceinline__ bool keep_part(Unit& unit, int blocks, const PartStor
   }
   __syncwarp();
   run.cut(index, index + 1, count, Shape::kTileShift);
-  unit.is_part = true;
+  unit.is_part = 1;
   return true;
 }
 
 /// Finds the block's units and tells the other warps. Then it calls `function(unit)`.
+/// The blocks take units forwards, then backwards.
 template <class Shape, class Function>
 __device__ __forceinline__ void find_units(const Params<PrefillPlan>& params,
                                            ptx::SharedAddress shared, const Function& function) {
@@ -95,38 +86,29 @@ __device__ __forceinline__ void find_units(const Params<PrefillPlan>& params,
     __syncwarp();
     ptx::mbarrier_arrive_once(slot.full(), true);
   };
-  const auto lane_sequence = [&](int first) {
-    return sequences[min(first + lane, sequences.count - 1)];
-  };
-  const auto units_of = [&](int first, const Sequence& own) -> int64_t {
-    const bool counts = first + lane < sequences.count && problem.rows(own) >= plan.fewest_rows;
-    return counts ? ceil_div(problem.rows(own), Shape::kRows) * problem.kv_heads : 0;
-  };
+  using Order = UnitOrder<Shape::kRows>;
   if (sequences.has_lengths() || plan.splits) ptx::wait_for_previous_kernel();
 
   int unit_blocks = 1;
   if (plan.splits) {
     if (lane == 0) params.store.parts()[blockIdx.x].count = 0;
-    unsigned total = 0;
+    int total = 0;
 #pragma unroll 1
     for (int first = 0; first < sequences.count; first += 32)
-      total = min(total + units_of(first, lane_sequence(first)), int64_t{gridDim.x});
-    unit_blocks = max(gridDim.x / max(__reduce_add_sync(~0U, total), 1U), 1U);
+      total = min(Order(problem, plan, first, total).end(), int64_t{gridDim.x});
+    unit_blocks = gridDim.x / max(total, 1);
   }
   int index = blockIdx.x / unit_blocks;
   int turn = unit_blocks > 1 ? gridDim.x : 2 * (gridDim.x - blockIdx.x) - 1;
   int64_t so_far = 0;
 #pragma unroll 1
   for (int first = 0; first < sequences.count; first += 32) {
-    const Sequence own = lane_sequence(first);
-    const int64_t count = units_of(first, own);
-    const int64_t after = so_far + warp_scan(count);
-    so_far = from_lane(after, 31);
+    const Order order(problem, plan, first, so_far);
+    so_far = order.end();
 #pragma unroll 1
     for (; index < min(so_far, int64_t{kMaxLength}); index += turn, turn = 2 * gridDim.x - turn) {
-      const int source = __ffs(__ballot_sync(~0U, after > index)) - 1;
-      Unit unit = unit_at<Shape>(problem, plan, from_lane(own, source),
-                                 from_lane(static_cast<int>(index - (after - count)), source));
+      const auto [source, tile, kv_head] = order[index];
+      Unit unit = unit_of<Shape>(problem, order.sequence(source), tile, kv_head);
       if (unit_blocks > 1 && !keep_part<Shape>(unit, unit_blocks, params.store)) continue;
       announce(unit);
       function(unit);

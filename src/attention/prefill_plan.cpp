@@ -89,6 +89,16 @@ bool PrefillPlan::suits(const Problem& problem, const GpuInfo& gpu) {
          problem.max_q_len * problem.group.value() > kMaxUnitRows;
 }
 
+// A unit of so many keys takes about as long as the decode kernel's two launches.
+bool PrefillPlan::needs_help(const Problem& problem) {
+  constexpr int kShortKeys = 1024;
+  const Sequences& sequences = problem.sequences;
+  const int64_t keys = sequences.kv_room - (sequences.kv_starts ? problem.tokens : 0);
+  return sequences.q_starts && sequences.count > 1 &&
+         std::min<int64_t>(keys, sequences.window) >
+             problem.typical_rows() / problem.group + kShortKeys;
+}
+
 PrefillPlan PrefillPlan::of(const Problem& problem, const GpuInfo& gpu, int fewest_rows,
                             bool may_split) {
   PrefillPlan plan;
@@ -100,10 +110,13 @@ PrefillPlan PrefillPlan::of(const Problem& problem, const GpuInfo& gpu, int fewe
   plan.fewest_rows = fewest_rows;
 
   const Sequences& sequences = problem.sequences;
-  const int64_t keys =
-      sequences.kv_starts ? sequences.kv_room / sequences.count : sequences.kv_room;
-  const int64_t head_bytes =
-      std::max<int64_t>(keys, 1) * (problem.k.row_bytes + problem.v.row_bytes);
+  const int key_bytes = problem.k.row_bytes + problem.v.row_bytes;
+  int64_t keys = sequences.kv_starts ? sequences.kv_room / sequences.count : sequences.kv_room;
+  const int64_t band_tokens = std::min(problem.tokens, int64_t{32} * problem.max_q_len);
+  plan.has_bands =
+      sequences.has_lengths() && sequences.count > 1 && band_tokens * key_bytes <= kSectionBytes;
+  if (plan.has_bands) keys = std::max(keys, band_tokens);
+  const int64_t head_bytes = std::max<int64_t>(keys, 1) * key_bytes;
   auto heads =
       static_cast<int>(std::clamp<int64_t>(kSectionBytes / head_bytes, 1, problem.kv_heads));
   while (problem.kv_heads % heads != 0) --heads;

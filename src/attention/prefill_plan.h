@@ -34,9 +34,12 @@ struct PrefillPlan {
   /// merges their parts (shares.h).
   bool splits = false;
 
-  /// A section is some KV heads of one sequence, whose keys and values L2 can hold.
+  /// Whether a band is 32 sequences, whose units are sorted together, rather than one.
+  bool has_bands = false;
+
+  /// A section is some KV heads of a band, whose keys and values L2 can hold.
   Divisor section_heads;
-  int sections = 0;  ///< Of a sequence.
+  int sections = 0;  ///< Of a band.
 
   RingLayout keys;
   RingLayout values;
@@ -48,6 +51,11 @@ struct PrefillPlan {
   int shared_bytes() const { return units.end(); }
 
   static bool suits(const Problem& problem, const GpuInfo& gpu);
+
+  /// Whether some sequences may have few rows and many keys, which the decode kernel divides
+  /// better.
+  static bool needs_help(const Problem& problem);
+
   static PrefillPlan of(const Problem& problem, const GpuInfo& gpu, int fewest_rows,
                         bool may_split);
 };

@@ -53,9 +53,12 @@ struct Heads {
 struct Sequence {
   int index = 0;
   Range queries;
-  Range keys;           ///< `first` is 0 unless tokens are packed.
-  int tree_start = 0;   ///< The first key that a tree mask decides.
-  bool is_bad = false;  ///< Whether a length was out of range. It then has no keys.
+  Range keys;          ///< `first` is 0 unless tokens are packed.
+  int tree_start = 0;  ///< The first key that a tree mask decides.
+
+  /// Whether a length was out of range. It then has no keys. A bool would bring padding, and nvcc
+  /// copies a struct with padding byte by byte.
+  int is_bad = 0;
 
   NYBBLE_HD int position(int query) const { return keys.count - queries.count + query; }
 };
@@ -131,7 +134,7 @@ struct Sequences {
     sequence.keys = range(kv_begin, kv_end, kv_room);
     if (kv_lens) sequence.keys.count = within(kv_len, 0, sequence.keys.count);
     sequence.tree_start = tree_offsets ? within(offset, 0, kv_room) : sequence.position(0);
-    if (sequence.queries.count > tree_rows) sequence.is_bad = true;
+    if (sequence.queries.count > tree_rows) sequence.is_bad = 1;
     if (sequence.is_bad) sequence.keys.count = 0;
     return sequence;
   }

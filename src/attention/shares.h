@@ -23,6 +23,7 @@ struct alignas(16) Part {
   int sequence = 0;
   int first_token = 0;
   int kv_head = 0;
+  int unused = 0;  ///< In place of padding, as in Sequence.
 };
 
 struct Shares {

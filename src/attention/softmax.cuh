@@ -105,6 +105,7 @@ __device__ __forceinline__ void round_weights(uint32_t (&a)[4], const float (&we
 struct alignas(16) RowTotals {
   Weights weights;
   float unit = 1;
+  float unused = 0;  ///< In place of padding, as in Sequence.
 };
 
 /// A row's weights count from a base, which moves only once a score is far above it. So most steps

@@ -114,6 +114,7 @@ class TileFeed {
 #pragma unroll 1
     for (int key = run.first_key; tiles > 0; --tiles, key += kKeys) {
       const int next_page = look_up(run, key + kKeys);
+
 #pragma unroll 1
       for (int byte = 0; byte < kSlots * kRowBytes; byte += kRowBytes) {
         const RingSlot slot = ring.take_released();
@@ -164,12 +165,19 @@ class TileFeed {
     }
 #endif
     const RowCopy<kSlabs, kKeys> copy_rows{cache_.row_bytes - first_byte, copy_.piece_bytes};
+    int pages[ceil_div(kKeys, 32)];  // All are read at once, and then move to the front in turn.
+#pragma unroll
+    for (int row = 0; row < kKeys; row += 32) {
+      pages[row / 32] = kKeys >> copy_.run_shift <= 32
+                            ? __shfl_sync(~0U, page, (row + lane()) >> copy_.run_shift)
+                            : page_of(run, first_key + row + lane());
+    }
 #pragma unroll 1
     for (int row = 0; row < kKeys; row += 32) {
       const int key = first_key + row + lane();
-      const int own = kKeys >> copy_.run_shift <= 32
-                          ? __shfl_sync(~0U, page, (row + lane()) >> copy_.run_shift)
-                          : page_of(run, key);
+      const int own = pages[0];
+#pragma unroll
+      for (int i = 1; i < ceil_div(kKeys, 32); ++i) pages[i - 1] = pages[i];
       const bool wanted = key >= run.keys.first && key <= run.keys.last();
       copy_rows(wanted && cache_.has_page(own)
                     ? cache_.row(run.sequence, own, key, run.kv_head) + first_byte

@@ -3,7 +3,7 @@
 //
 //   unit    one KV head of one sequence
 //   block   a run of the unit's tiles. Its last block takes the first run, and merges the others.
-//   warp    a step of each tile, which it has copied itself
+//   warp    up to 128 columns of a step of each tile, which it has copied itself
 //
 // Four more warps prepare the queries, and the new key and value. A block takes half an SM and each
 // SM gets one, as in `linear`'s decode kernel, so that the two overlap.
@@ -39,7 +39,8 @@ struct TokenBlock {
   static constexpr int kNewSlot = kNewRows + 2 * kRowBytes;
   static constexpr int kBarriers = kNewSlot + 16;
   static constexpr int kTotals = kBarriers + 8 * kDecodeWarps * TokenPlan::kSlots;
-  static constexpr int kScales = kTotals + 16 * kDecodeWarps * kWarpRows;
+  static constexpr int kTrades = kTotals + 16 * kDecodeWarps * kWarpRows;
+  static constexpr int kScales = kTrades + Shape::kTradeBytes;
 
   /// With e4m3 keys, what a row of the queries in fp16 is worth.
   __device__ float& scale_of(int row) const {
@@ -128,6 +129,9 @@ class TokenWarp {
   static constexpr int kSlots = TokenPlan::kSlots;
   static constexpr int kStepKeys = Shape::kStepKeys;
   static constexpr int kThreads = 32 * kDecodeWarps;
+  static constexpr int kKeyWarps = kDecodeWarps / Shape::kColWarps;
+  static constexpr int kKeyShift = std::countr_zero(unsigned{kKeyWarps});
+  static constexpr int kSlabs = Shape::kKSlabs / Shape::kColWarps;  // Of a warp.
   static constexpr int kPrefetchedTiles = 2 * kSlots;
   static constexpr int kAtOnce = 5;  // Parts that are merged.
 
@@ -178,7 +182,7 @@ class TokenWarp {
   }
 
  private:
-  __device__ static void sync() { ptx::named_barrier(3, kThreads); }
+  __device__ static void sync() { ptx::rejoin(3, kThreads); }
   __device__ static int lane() { return threadIdx.x % 32; }
 
   // Starts the first copies. Unless the cache is settled, the previous kernel may be changing the
@@ -217,7 +221,14 @@ class TokenWarp {
         max((all.tiles - 1) / block_.plan.parts + 1, min(ceil_div(all.tiles, 1 + kAtOnce), kSlots));
     parts_ = ceil_div(all.tiles, each);
     tiles_ = max(min(each, all.tiles - block_.part * each), 0);
-    first_key_ = all.first_key + block_.part * each * Shape::kTileKeys + warp_ * kStepKeys;
+    first_key_ = all.first_key + block_.part * each * Shape::kTileKeys + first_row();
+  }
+
+  __device__ int first_row() const {
+    return (Shape::kColWarps > 1 ? warp_ % kKeyWarps : warp_) * kStepKeys;
+  }
+  __device__ int first_slab() const {
+    return Shape::kColWarps > 1 ? warp_ / kKeyWarps * kSlabs : 0;
   }
 
   // The first of the warp's step.
@@ -230,7 +241,7 @@ class TokenWarp {
 
   __device__ RingSlot slot_of(int tile) const {
     return {block_.shared + Block::kBarriers + 8 * (warp_ * kSlots + tile % kSlots),
-            block_.shared + tile % kSlots * 2 * Block::kValues + warp_ * kStepKeys * kSlabRowBytes};
+            block_.shared + tile % kSlots * 2 * Block::kValues + first_row() * kSlabRowBytes};
   }
 
   // Lane i looks after the step in tile i, which lies in one page.
@@ -244,15 +255,16 @@ class TokenWarp {
     const int token = problem_.k.slot_of(sequence_, key_of(lane()));
     const int outer = problem_.k.heads.outer_stride == 0 ? 0 : page_;
 #pragma unroll
-    for (int box = 0; box < 2 * Shape::kKSlabs; ++box) {
-      function(box, &block_.params.maps[box / Shape::kKSlabs],
-               {box % Shape::kKSlabs * kSlabCols, token, block_.kv_head, outer});
+    for (int box = 0; box < 2 * kSlabs; ++box) {
+      const int slab = first_slab() + box % kSlabs;
+      function(box / kSlabs * Block::kValues + slab * Block::kSlabBytes,
+               &block_.params.maps[box / kSlabs], {slab * kSlabCols, token, block_.kv_head, outer});
     }
   }
 
   __device__ __forceinline__ void prefetch(int first_tile) const {
     if (lane() >= first_tile && lane() < kPrefetchedTiles && problem_.k.has_page(page_)) {
-      for_each_box([&](int /*box*/, const void* map, const int32_t(&corner)[4]) {
+      for_each_box([&](int /*offset*/, const void* map, const int32_t(&corner)[4]) {
         ptx::prefetch_tensor(map, corner, ptx::l2_policy(false));
       });
     }
@@ -262,10 +274,10 @@ class TokenWarp {
   __device__ __forceinline__ void copy() const {
     const RingSlot slot = slot_of(lane());
     const bool copies = is_wanted(lane());
-    ptx::mbarrier_expect(slot.full(), copies ? 2 * kStepKeys * Shape::kKSlabs * kSlabRowBytes : 0);
+    ptx::mbarrier_expect(slot.full(), copies ? 2 * kStepKeys * kSlabs * kSlabRowBytes : 0);
     if (!copies) return;
-    for_each_box([&](int box, const void* map, const int32_t(&corner)[4]) {
-      ptx::cp_async_tensor(slot.data + box * Block::kSlabBytes, map, corner, slot.full(), policy_);
+    for_each_box([&](int offset, const void* map, const int32_t(&corner)[4]) {
+      ptx::cp_async_tensor(slot.data + offset, map, corner, slot.full(), policy_);
     });
   }
 
@@ -278,17 +290,17 @@ class TokenWarp {
 
   // The cache may not have had the new token yet, and its unused slots may hold NaN.
   __device__ __forceinline__ void mend(ptx::SharedAddress step, int key, int new_row) const {
-    constexpr int kVectors = Block::kRowBytes / 16;
+    constexpr int kVectors = Block::kRowBytes / Shape::kColWarps / 16;
+    const int own = first_slab() * kSlabRowBytes / 16 + lane() % kVectors;
     const int begin = keys_.first - key;
     const int end = begin + keys_.count;
     if (begin <= 0 && end >= kStepKeys && new_row == kStepKeys) return;
     const auto vector = [&](int row, int offset) -> uint4& {
-      return ptx::shared_at<uint4>(step + offset +
-                                   Slabs{Shape::kTileKeys}.offset(row, lane() % kVectors * 8));
+      return ptx::shared_at<uint4>(step + offset + Slabs{Shape::kTileKeys}.offset(row, 8 * own));
     };
     if (new_row >= max(begin, 0) && new_row < min(end, kStepKeys) && lane() < 2 * kVectors) {
-      vector(new_row, lane() / kVectors * Block::kValues) =
-          ptx::shared_at<uint4>(block_.shared + Block::kNewRows + 16 * lane());
+      vector(new_row, lane() / kVectors * Block::kValues) = ptx::shared_at<uint4>(
+          block_.shared + Block::kNewRows + lane() / kVectors * Block::kRowBytes + 16 * own);
     }
 #pragma unroll
     for (int first = 0; first < kStepKeys; first += 32 / kVectors) {
@@ -301,12 +313,12 @@ class TokenWarp {
 
   // Each thread takes four columns of a row at a time.
   __device__ __forceinline__ void finish() const {
-    constexpr int kQuads = Shape::kCols / 4;
+    constexpr int kQuads = Shape::kD / 4;
     const int col = threadIdx.x % kQuads * 4;
 #pragma unroll 1
     for (int row = threadIdx.x / kQuads; row < (col < problem_.dv ? block_.rows : 0);
          row += kThreads / kQuads) {
-      const Partial own = warp_sums_.add_up(row, col, std::countr_zero(1U * kDecodeWarps));
+      const Partial own = warp_sums_.add_up(row, col, kKeyShift);
       const int place = row * kQuads + col / 4;
       if (block_.part > 0) {
         send(place, own);
@@ -365,7 +377,8 @@ class TokenWarp {
   const Problem& problem_ = block_.problem;
   const int warp_;
   const uint64_t policy_ = ptx::l2_policy(true);
-  const Product product_{Block::kValues, 0, block_.rows};
+  const Product product_{Block::kValues, block_.rows, warp_, kKeyShift,
+                         block_.shared + Block::kTrades};
   const WarpSums<Shape> warp_sums_{block_.shared, block_.shared + Block::kTotals};
   Sequence sequence_;
   Range keys_;            // That the unit sees.
@@ -403,13 +416,17 @@ template <class Q>
 void launch_instance(const TokenParams& params, Stream stream) {
   const Problem& problem = params.problem;
   const LaunchShape shape{dim3(params.plan.blocks), kTokenThreads, params.plan.shared_bytes};
-  dispatch<64, 128>(DecodeSizes::of(problem.d, size_of(problem.kv_dtype)).d, [&](auto d) {
-    const auto launch = [&]<class Kv>(Kv) {
-      launch_kernel<token_kernel<TokenShape<Q, Kv, decltype(d)::value>>>(shape, params,
-                                                                         problem.device, stream);
-    };
-    problem.kv_dtype == problem.q_dtype ? launch(Q{}) : launch(E4M3{});
-  });
+  dispatch<64, 128, kMaxHeadSize>(
+      DecodeSizes::of(problem.d, size_of(problem.kv_dtype)).d, [&](auto d) {
+        const auto launch = [&]<class Kv>(Kv) {
+          launch_kernel<token_kernel<TokenShape<Q, Kv, decltype(d)::value>>>(
+              shape, params, problem.device, stream);
+        };
+        if constexpr (decltype(d)::value != kMaxHeadSize) {
+          if (problem.kv_dtype != problem.q_dtype) return launch(E4M3{});
+        }
+        launch(Q{});
+      });
 }
 
 }  // namespace nybble::attn

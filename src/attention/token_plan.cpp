@@ -13,15 +13,22 @@ namespace {
 constexpr int kShortTiles = 4;
 static_assert(4 * kShortTiles <= 32, "a lane looks after each tile");
 
+// Larger heads have room for half the rows, and for the scores of a 16-bit step.
+bool fits(const Problem& problem) {
+  if (problem.d <= 128) return problem.group.value() <= kWarpRows;
+  return problem.d <= kMaxHeadSize && problem.group.value() <= kWarpRows / 2 &&
+         size_of(problem.kv_dtype) == 2;
+}
+
 }  // namespace
 
 std::optional<TokenPlan> TokenPlan::of(const Problem& problem, const GpuInfo& gpu, bool may_split,
                                        bool appends) {
   const Sequences& sequences = problem.sequences;
   const int64_t units = int64_t{sequences.count} * problem.kv_heads;
-  if (gpu.backend != Backend::kHopper || size_of(problem.q_dtype) != 2 || problem.d > 128 ||
-      sequences.q_starts || sequences.q_room != 1 || problem.group.value() > kWarpRows ||
-      sequences.kv_starts || sequences.tree || problem.k.table.data != problem.v.table.data ||
+  if (gpu.backend != Backend::kHopper || size_of(problem.q_dtype) != 2 || !fits(problem) ||
+      sequences.q_starts || sequences.q_room != 1 || sequences.kv_starts || sequences.tree ||
+      problem.k.table.data != problem.v.table.data ||
       (problem.k.heads.outer_stride == 0) != (problem.v.heads.outer_stride == 0) || units > gpu.sms)
     return std::nullopt;
 

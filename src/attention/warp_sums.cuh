@@ -36,7 +36,7 @@ struct WarpSums {
       const bool exists = i >> key_shift == 0;
       const int warp = first_warp + (exists ? i : 0);
       const auto four = ptx::shared_at<float4>(first + warp * Shape::kSumBytes);
-      const auto [weights, unit] = totals_of(warp, row % kWarpRows);
+      const auto [weights, unit, unused] = totals_of(warp, row % kWarpRows);
       parts[i] = {{exists ? weights.top : -INFINITY, weights.sum},
                   {four.x * unit, four.y * unit, four.z * unit, four.w * unit}};
     }

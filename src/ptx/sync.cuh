@@ -55,7 +55,14 @@ __device__ __forceinline__ void named_barrier(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-/// Counts as having reached it, and goes on.
+/// The same while some of those threads may still be meeting at other barriers. racecheck then
+/// overlooks this one, so in its build they meet twice.
+__device__ __forceinline__ void rejoin(int id, int threads) {
+  named_barrier(id, threads);
+  if constexpr (kArrival > 1) named_barrier(id, threads);
+}
+
+/// Counts as having reached a barrier, and goes on.
 __device__ __forceinline__ void pass_named_barrier(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }

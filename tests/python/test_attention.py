@@ -1,3 +1,5 @@
+from random import Random
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -163,6 +165,23 @@ def test_a_few_queries_after_many_keys(
     )
 
 
+@settings(max_examples=25)
+@given(
+    seed=st.integers(0, 2**31),
+    count=st.sampled_from([3, 32, 70]),
+    prefix=st.sampled_from([1, 300, 2500]),
+    heads=st.sampled_from([(2, 2), (7, 1), (32, 8)]),
+    layout=st.sampled_from(["packed", "NHD"]),
+    causal=st.booleans(),
+)
+def test_many_prompts_of_unequal_length(gpu, seed, count, prefix, heads, layout, causal):
+    """The prefill kernel sorts the units of 32 sequences at a time."""
+    random = Random(seed)
+    q_lens = [random.choice([0, 1, random.randrange(600)]) for _ in range(count)]
+    kv_lens = [n + random.randrange(prefix) for n in q_lens]
+    check(Batch(gpu, q_lens, kv_lens, *heads, 128, layout=layout), causal=causal)
+
+
 @pytest.mark.parametrize(("heads", "kv_heads"), [(24, 4), (48, 8), (28, 4), (56, 8), (64, 4)])
 @pytest.mark.parametrize("q_len", [1, 33])
 def test_head_counts(device, heads, kv_heads, q_len):
@@ -241,6 +260,21 @@ def test_scores_that_jump_between_tiles(device, types, jump, d):
     k[300:500, 0, 0] = jump / 2
     k[7, 0, 0] = jump
     batch.ks[0] = k.to(types[1])
+    check(batch, causal=True)
+
+
+@pytest.mark.parametrize("types", TYPES[:3], ids=str)
+@pytest.mark.parametrize("jump", [-300, 12, 300])
+@pytest.mark.parametrize("heads", [16, 64])
+def test_mla_scores_that_jump_between_tiles(gpu, types, jump, heads):
+    """Each sequence jumps in another tile, so in each warpgroup's."""
+    kv_lens = [65 + 7 * i % 400 for i in range(140)]
+    batch = Batch(
+        gpu, [2 - (heads == 16)] * 140, kv_lens, heads, 1, 576, 512, *types, "NHD", 64, True
+    )
+    for index, (q, k) in enumerate(zip(batch.qs, batch.ks, strict=True)):
+        q[..., -1] = 24 * torch.rand(heads)
+        k[:, 0, -1] = (jump * (torch.arange(len(k)) >= 64 * (index % 5))).to(k)
     check(batch, causal=True)
 
 
