@@ -6,16 +6,17 @@ namespace nybble::gemm {
 
 namespace {
 
-// Each warp has up to `warp_tiles`, and room is left for a multiple of `tile_step`.
-std::optional<PortablePlan> make_plan(int team_warps, int tokens, int warp_tiles, int tile_step,
-                                      const Layout& layout, int64_t m, const GpuInfo& gpu) {
+std::optional<PortablePlan> make_plan(int team_warps, int tokens, const Layout& layout, int64_t m,
+                                      const GpuInfo& gpu) {
   PortablePlan plan;
-
   plan.teams = Teams::of(team_warps);
   plan.tokens = tokens;
   plan.slabs = {plan.is_wide() ? tokens : slab_rows(tokens), chunk_slabs(layout)};
   plan.codes_offset = plan.slabs.bytes();
 
+  // In a wide patch a warp reads all of its tiles, even one that does not exist.
+  const int warp_tiles = plan.is_wide() ? PortablePlan::kWideWarpTiles : kMaxWarpTiles;
+  const int tile_step = plan.is_wide() ? warp_tiles : 1;
   const int room =
       (gpu.shared_bytes_per_sm - kReservedSharedBytes) / (kPortableStages * plan.teams.count);
   const int tile_bytes = layout.code_bytes() + layout.param_bytes();
@@ -55,13 +56,12 @@ std::optional<PortablePlan> make_plan(int team_warps, int tokens, int warp_tiles
 std::optional<PortablePlan> make_portable_plan(int team_warps, const Layout& layout, int64_t m,
                                                const GpuInfo& gpu) {
   const auto tokens = static_cast<int>(std::min<int64_t>(m, kTeamedTokens));
-  return make_plan(team_warps, tokens, kMaxWarpTiles, 1, layout, m, gpu);
+  return make_plan(team_warps, tokens, layout, m, gpu);
 }
 
 std::optional<PortablePlan> make_wide_plan(const Layout& layout, int64_t m, const GpuInfo& gpu) {
   if (m <= kTeamedTokens || layout.takes_bytes()) return std::nullopt;
-  constexpr int kTiles = PortablePlan::kWideWarpTiles;
-  return make_plan(kTeamedWarps, PortablePlan::kWideTokens, kTiles, kTiles, layout, m, gpu);
+  return make_plan(kTeamedWarps, PortablePlan::kWideTokens, layout, m, gpu);
 }
 
 void PortablePlan::print(std::ostream& stream) const {

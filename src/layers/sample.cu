@@ -107,8 +107,8 @@ class ClusterTeam {
     return __cvta_generic_to_shared(memory_.barriers + turn);
   }
 
-  // Puts the warp's value in each block's `places`, and waits for all. This takes half the time of
-  // `meet`, which has a fence.
+  // Puts the warp's value in each block's `places`, and waits for all. Unlike `meet`, this has no
+  // fence.
   __device__ void exchange(uint4 own, uint4* places) const {
     uint4* place = places + rank() / 32;
 #if __CUDA_ARCH__ == 900

@@ -267,7 +267,7 @@ def test_scores_that_jump_between_tiles(device, types, jump, d):
 @pytest.mark.parametrize("jump", [-300, 12, 300])
 @pytest.mark.parametrize("heads", [16, 64])
 def test_mla_scores_that_jump_between_tiles(gpu, types, jump, heads):
-    """Each sequence jumps in another tile, so in each warpgroup's."""
+    """Each sequence jumps in another tile."""
     kv_lens = [65 + 7 * i % 400 for i in range(140)]
     batch = Batch(
         gpu, [2 - (heads == 16)] * 140, kv_lens, heads, 1, 576, 512, *types, "NHD", 64, True
