@@ -169,7 +169,7 @@ def merge_attention(
     lses: Tensor | Sequence[Tensor],
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Combines results of `attention` over disjoint sets of keys, and their log-sum-exps.
+    """Combines results of `attention` over disjoint sets of keys, and their base-2 log-sum-exps.
 
     Both are lists, or stacked along a first dimension. Give sinks to one of the calls.
     """

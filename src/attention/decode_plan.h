@@ -22,9 +22,11 @@ struct DecodeSizes {
 
   constexpr int warp_cols() const { return smaller(d, 128); }
   constexpr int col_warps() const { return d / warp_cols(); }
+
+  /// Of a warp.
   constexpr int step_keys() const {
     return value_bytes == 2 && d > 64 && d != kMlaKeySize ? 16 : 32;
-  }  ///< Of a warp.
+  }
   constexpr int tile_keys() const { return kDecodeWarps / col_warps() * step_keys(); }
 
   constexpr int k_slabs() const { return ceil_div(d * value_bytes, kSlabRowBytes); }

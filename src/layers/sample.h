@@ -112,14 +112,17 @@ class RowSampler {
     const int stretch = kIsSolo && job_.top_k > 0 ? vocabulary() / kWidth / job_.top_k : 0;
     uint32_t least = stretch > 0 ? UINT32_MAX : 0;
     uint32_t stretch_top = 0;
+    int stretch_end = stretch - 1;
     int best = 0;
     for_each_vector<false>([&](const Scores& scores, const Noise& /*noise*/, int index) {
       const uint32_t top = top_key(scores);
       best = top > own_top_ ? index : best;
       own_top_ = larger(own_top_, top);
       stretch_top = larger(stretch_top, top);
-      if (stretch > 0 && (index + 1) % stretch == 0)
+      if (stretch > 0 && index == stretch_end) {
         least = smaller(least, std::exchange(stretch_top, 0));
+        stretch_end += stretch;
+      }
     });
     const Scores scores = job_.marks.data == nullptr ? scores_of(load<false, false>(best))
                                                      : scores_of(load<true, false>(best));

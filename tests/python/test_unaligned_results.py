@@ -53,6 +53,21 @@ def test_fp8_with_an_odd_n_and_a_bias(device, m):
     assert_right(out, w, x, values, bias)
 
 
+@pytest.mark.parametrize("out_dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("residual_dtype", [None, torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("bias_shape", [(5003,), (1, 5003), (300, 5003)])
+def test_operands_of_other_formats(gpu, out_dtype, residual_dtype, bias_shape):
+    w, values = byte_weight("w8a8", 5003, 128, gpu)
+    codes, scales, x = byte_x(w, 300)
+    bias = torch.randn(bias_shape, device=gpu)
+    bias = bias.expand(300, -1) if bias.ndim == 2 else bias
+    residual = residual_dtype and torch.randn(300, 5003, dtype=residual_dtype, device=gpu)
+    out = torch.full((300, 5003), torch.nan, dtype=out_dtype, device=gpu)
+    nybble.linear(codes, w, bias, None, residual, out, x_scale=scales)
+    added = residual.double() if residual_dtype else 0
+    assert_right(out, w, x, values, bias, lambda sums: sums + added)
+
+
 def test_integer_results(gpu):
     w, values = byte_weight("w8a8", 5003, 128, gpu)
     codes, scales, x = byte_x(w, 300)
