@@ -1,11 +1,15 @@
-cmake_minimum_required(VERSION 3.25.2)  # The first that passes C++20 to nvcc.
+cmake_minimum_required(VERSION 4.4)
 project(nybble VERSION 0.1.0 LANGUAGES CXX)
 
-include(CheckLanguage)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 16)
+  message(FATAL_ERROR "nybble needs GCC 16 or newer, but found ${CMAKE_CXX_COMPILER_VERSION}.")
+endif()
+
 include(GNUInstallDirs)
 
-check_language(CUDA)
-if(CMAKE_CUDA_COMPILER)
+# Not check_language: an nvcc that refuses the host's compiler would pass for no nvcc at all.
+find_program(nvcc nvcc HINTS ENV CUDA_PATH PATH_SUFFIXES bin NO_CACHE)
+if(nvcc OR CMAKE_CUDA_COMPILER OR DEFINED ENV{CUDACXX})
   set(nvcc_found ON)
 endif()
 option(NYBBLE_CUDA "Build the GPU kernels" ${nvcc_found})
@@ -16,7 +20,8 @@ option(NYBBLE_WERROR "Treat the C++ compiler's warnings as errors" OFF)
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
-set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD 23)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
@@ -28,7 +33,7 @@ if(NYBBLE_CUDA)
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
     set(CMAKE_CUDA_ARCHITECTURES 80 90-real 100-real 120-real)
   endif()
-  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_STANDARD 20)  # The newest that nvcc 13.0 has.
   enable_language(CUDA)
   # The Hopper back end shares some of those kernels, and needs what they hold for sm_90.
   if(NOT CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90|^all|^native")

@@ -1,5 +1,9 @@
 PYTHON ?= python3
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+CLANG_FORMAT ?= clang-format-22
+# With the standard library of the compiler that builds.
+CLANG_TIDY ?= clang-tidy-22 --quiet \
+  --extra-arg=--gcc-install-dir=$(dir $(shell $(CXX) -print-libgcc-file-name))
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
@@ -24,16 +28,16 @@ test: test-programs test-install test-sanitized .venv/group-test
 	$(BIN)/pytest
 
 lint: test-programs .venv/group-lint
-	clang-format --dry-run --Werror $(CXX_FILES)
+	$(CLANG_FORMAT) --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	sed -n 's/.*"file": "\(.*\.cpp\)".*/\1/p' build/compile_commands.json | grep -v /_deps/ | \
-	  xargs -d '\n' -P "$$(nproc)" -n 1 clang-tidy --quiet -p build
-	clang-tidy --quiet examples/linear/main.cpp -- -std=c++20 -Iinclude
+	  xargs -d '\n' -P "$$(nproc)" -n 1 $(CLANG_TIDY) -p build
+	$(CLANG_TIDY) examples/linear/main.cpp -- -std=c++23 -Iinclude
 
 format: .venv/group-lint
-	clang-format -i $(CXX_FILES)
+	$(CLANG_FORMAT) -i $(CXX_FILES)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 

@@ -1,4 +1,5 @@
 // The host's time for one call of each operator from C++, in microseconds, as host_time.py has it.
+#include <algorithm>
 #include <chrono>
 #include <functional>
 #include <iostream>
@@ -21,7 +22,7 @@ void report(const char* name, const std::function<void()>& call) {
     time =
         std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
   }
-  std::sort(times.begin(), times.end());
+  std::ranges::sort(times);
   std::cout << name << ',' << times[times.size() / 2] / kCalls << '\n';
 }
 

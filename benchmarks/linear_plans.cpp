@@ -42,7 +42,7 @@ float time_us(const std::vector<Weight>& weights, const std::function<void(const
   for (cudaEvent_t event : events) check(cudaEventDestroy(event));
   check(cudaGraphExecDestroy(replay));
   check(cudaGraphDestroy(graph));
-  std::sort(milliseconds.begin(), milliseconds.end());
+  std::ranges::sort(milliseconds);
   std::this_thread::sleep_for(std::chrono::duration<float, std::milli>(3 * milliseconds[1]));
   return milliseconds[1] * 1e3F / static_cast<float>(calls);
 }
@@ -75,7 +75,8 @@ void compare_plans(const std::string& scheme, const std::vector<Weight>& weights
     const float us =
         time_us(weights, [&](const Weight& w) { linear(x, w, out, options, cudaStreamPerThread); });
     std::cout << scheme << ',' << spec.n << ',' << spec.k << ',' << m << ',' << us << ',' << index++
-              << ',' << plan << std::endl;
+              << ',' << plan << '\n'
+              << std::flush;
   }
 }
 

@@ -33,7 +33,7 @@ add_library(nybble STATIC
   runtime/device.cpp
 )
 add_library(nybble::nybble ALIAS nybble)
-target_compile_features(nybble PUBLIC cxx_std_20)
+target_compile_features(nybble PUBLIC cxx_std_20)  # Users compile the headers with nvcc too.
 target_include_directories(nybble PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>

@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 4.4)
 project(nybble_example LANGUAGES CXX)
 
 # An installed nybble if find_package finds one, and else its sources.

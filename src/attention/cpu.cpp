@@ -39,7 +39,7 @@ __attribute__((noinline)) void store_row(const Problem& problem, Query query, We
 
 template <class Set, int kVectors, int kRowLanes>
 class Job {
-  using Floats = typename Set::Floats;
+  using Floats = Set::Floats;
   static constexpr int kLanes = kVectors * Set::kLanes;
   // Slices whose sums the registers hold.
   static constexpr int kAtOnce = Set::kLanes == 16 ? 8 : 8 / kVectors;

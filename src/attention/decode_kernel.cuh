@@ -114,7 +114,7 @@ class DecodeWarp {
         float scores[kStepKeys / 2];
         product.score(scores, queries, slot.data + byte);
         softmax.observe(scores, mask, key);
-        softmax.weigh(scores, [&](const float(&kept)[2]) { rescale(sums, kept); });
+        softmax.weigh(scores, [&](const float (&kept)[2]) { rescale(sums, kept); });
         product.add_values(sums, scores, slot.data + byte);
       }
       slot.release(left > 1);

@@ -77,7 +77,7 @@ class StepProduct {
     queries += q_;
     keys += k_;
     // Takes the i-th 32 bytes of each key.
-    const auto multiply = [&](int i, float(&chain)[kKeys / 8][4]) {
+    const auto multiply = [&](int i, float (&chain)[kKeys / 8][4]) {
       uint32_t a[2 / kSize][4];
 #pragma unroll
       for (int j = 0; j < 2 / kSize; ++j) {
@@ -90,7 +90,7 @@ class StepProduct {
         ptx::ldmatrix_x4(b, (keys ^ i % 4 * 32) + i / 4 * kSlabBytes + 16 * n * kSlabRowBytes);
 #pragma unroll
         for (int j : {0, 2, 1, 3}) {
-          float(&sums)[4] = chain[2 * n + j / 2];
+          float (&sums)[4] = chain[2 * n + j / 2];
           if constexpr (kNarrow) {
             const uint2 pairs = E4M3::widen(b[j]);
             ptx::mma_m16n8k16<T>(sums, a[j % 2], pairs.x, pairs.y);
@@ -117,7 +117,7 @@ class StepProduct {
 
   __device__ __forceinline__ void add_values(Sums& all, const float (&weights)[kKeys / 2],
                                              ptx::SharedAddress keys) const {
-    auto* sums = reinterpret_cast<float(*)[4]>(all);
+    auto* sums = reinterpret_cast<float (*)[4]>(all);
     keys += v_;
 #pragma unroll
     for (int n = 0; n < kKeys / 16; ++n) {

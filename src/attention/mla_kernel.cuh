@@ -85,7 +85,7 @@ __device__ __forceinline__ void make_weights(const Params<MlaPlan>& params,
           float kept[] = {1, 1};
           softmax.observe(scores, mask, key);
           softmax.weigh(scores,
-                        [&](const float(&factors)[2]) { memcpy(kept, factors, sizeof kept); });
+                        [&](const float (&factors)[2]) { memcpy(kept, factors, sizeof kept); });
           ptx::named_barrier(1, 128);  // Every warp has read the last slab.
 #pragma unroll
           for (int i = 0; i < MlaPlan::kKeys / 16; ++i) {
@@ -139,7 +139,7 @@ __device__ __forceinline__ void add_values(const Params<MlaPlan>& params, ptx::S
           ptx::wgmma_hold(sums);
           ptx::wgmma_fence();
           // ptxas takes no instruction that needs more registers than the kernel starts with.
-          auto* quarters = reinterpret_cast<float(*)[kCols / 4]>(sums);
+          auto* quarters = reinterpret_cast<float (*)[kCols / 4]>(sums);
 #pragma unroll
           for (int i = 0; i < 2 * kSteps; ++i)
             ptx::wgmma<T, 1, 1>(quarters[i % 2], a[i / 2],

@@ -146,7 +146,7 @@ class PrefillGroup {
     finish_scores();
     Rounded weights;
     softmax.observe(scores, mask, key);
-    weigh(softmax, scores, weights, [](const float(&/*kept*/)[2]) {});
+    weigh(softmax, scores, weights, [](const float (& /*kept*/)[2]) {});
 
     Stash<Shape::kCols / 2> stash(ring_slot(shared_, params_.plan.stashes, group_).data);
     bool is_stashed = false;
@@ -184,7 +184,7 @@ class PrefillGroup {
       softmax.find_tops(scores);
       if constexpr (kFp8) finish_values(sums);
       values.release();
-      weigh(softmax, scores, weights, [&](const float(&kept)[2]) { rescale(sums, kept); });
+      weigh(softmax, scores, weights, [&](const float (&kept)[2]) { rescale(sums, kept); });
     }
 
     turns_.wait();

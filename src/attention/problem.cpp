@@ -143,7 +143,7 @@ class Builder {
     };
     problem_.k = cache_of(k_);
     if (batch_.v_page_table)
-      cache.table = integers("v_page_table", batch_.v_page_table, Shape(*table));
+      cache.table = integers("v_page_table", batch_.v_page_table, Shape(table.value()));
     problem_.v = cache_of(v_);
     problem_.v_is_k = !batch_.v_page_table && problem_.v.heads == problem_.k.heads;
   }

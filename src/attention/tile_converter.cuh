@@ -11,7 +11,7 @@ namespace nybble::attn {
 /// Where in its slot a tile lands.
 template <int kKeys, int kCols>
 inline constexpr int kLandingOffset =
-    (kCols / kSlabCols - ceil_div(kCols, kSlabRowBytes)) * kKeys* kSlabRowBytes;
+    (kCols / kSlabCols - ceil_div(kCols, kSlabRowBytes)) * kKeys * kSlabRowBytes;
 
 /// One of kWarps warps, which share out the keys. Each lane arrives on the consumers' barrier.
 ///

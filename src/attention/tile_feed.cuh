@@ -132,7 +132,7 @@ class TileFeed {
 #if __CUDA_ARCH__ == 900
     if (!__all_sync(~0U, suits_box(page) && first_key <= run.keys.last())) return;
     for_each_box<ceil_div(kSlots * kRowBytes, kSlabRowBytes)>(
-        run, first_key, 0, page, [&](int /*slab*/, const int32_t(&corner)[4]) {
+        run, first_key, 0, page, [&](int /*slab*/, const int32_t (&corner)[4]) {
           ptx::prefetch_tensor(map_, corner, policy_);
         });
 #endif
@@ -153,7 +153,7 @@ class TileFeed {
           return copy_for_both(run, first_key, first_byte, page, tile, barrier);
       }
       for_each_box<kSlabs>(run, first_key, first_byte, page,
-                           [&](int slab, const int32_t(&corner)[4]) {
+                           [&](int slab, const int32_t (&corner)[4]) {
                              ptx::cp_async_tensor(tile + slab * kSlabBytes + row_ * kSlabRowBytes,
                                                   map_, corner, signal, policy_);
                            });
@@ -218,7 +218,7 @@ class TileFeed {
     }
     peers_->take_full();
     for_each_box<kSlabs>(
-        run, first_key, first_byte, page, [&](int slab, const int32_t(&corner)[4]) {
+        run, first_key, first_byte, page, [&](int slab, const int32_t (&corner)[4]) {
           ptx::cp_async_tensor_to_pair(tile + slab * kSlabBytes + row_ * kSlabRowBytes, map_,
                                        corner, barrier, policy_);
         });

@@ -94,7 +94,7 @@ __device__ __forceinline__ void prepare_heads(const TokenBlock<Shape>& block) {
   ptx::wait_for_previous_kernel();
 #pragma unroll 1
   for (int row = thread / team.size(); row < block.rows + 2; row += 128 / team.size()) {
-    const auto put = [&](void* target, int quad, const float(&four)[4]) {
+    const auto put = [&](void* target, int quad, const float (&four)[4]) {
       const int offset = row < block.rows ? Slabs{kWarpRows}.offset(row, 4 * quad)
                                           : Shape::kQBytes + (row - block.rows) * Block::kRowBytes +
                                                 sizeof(Stored) * quad;
@@ -166,7 +166,7 @@ class TokenWarp {
         float scores[kStepKeys / 2];
         product_.score(scores, block_.shared + Block::kQueries, slot.data);
         softmax.observe(scores, mask, key_of(tile));
-        softmax.weigh(scores, [&](const float(&kept)[2]) { rescale(sums, kept); });
+        softmax.weigh(scores, [&](const float (&kept)[2]) { rescale(sums, kept); });
         product_.add_values(sums, scores, slot.data);
       }
       __syncwarp();
@@ -264,7 +264,7 @@ class TokenWarp {
 
   __device__ __forceinline__ void prefetch(int first_tile) const {
     if (lane() >= first_tile && lane() < kPrefetchedTiles && problem_.k.has_page(page_)) {
-      for_each_box([&](int /*offset*/, const void* map, const int32_t(&corner)[4]) {
+      for_each_box([&](int /*offset*/, const void* map, const int32_t (&corner)[4]) {
         ptx::prefetch_tensor(map, corner, ptx::l2_policy(false));
       });
     }
@@ -276,7 +276,7 @@ class TokenWarp {
     const bool copies = is_wanted(lane());
     ptx::mbarrier_expect(slot.full(), copies ? 2 * kStepKeys * kSlabs * kSlabRowBytes : 0);
     if (!copies) return;
-    for_each_box([&](int offset, const void* map, const int32_t(&corner)[4]) {
+    for_each_box([&](int offset, const void* map, const int32_t (&corner)[4]) {
       ptx::cp_async_tensor(slot.data + offset, map, corner, slot.full(), policy_);
     });
   }

@@ -1,6 +1,7 @@
 #include "formats/column_order.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "runtime/host_device.h"
 
@@ -8,7 +9,7 @@ namespace nybble {
 namespace {
 
 std::vector<int64_t> count_by_group(std::span<const int32_t> g_idx) {
-  std::vector<int64_t> counts(*std::max_element(g_idx.begin(), g_idx.end()) + 1);
+  std::vector<int64_t> counts(std::ranges::max(g_idx) + 1);
   for (const int32_t group : g_idx) ++counts[group];
   return counts;
 }
@@ -30,8 +31,8 @@ std::vector<int32_t> sort_columns(std::span<const int32_t> g_idx, int group_size
     next.push_back(start);
     start += round_up(count, group_size);
   }
-  for (size_t col = 0; col < g_idx.size(); ++col)
-    tables[next[g_idx[col]]++] = static_cast<int32_t>(col);
+  for (const auto [col, group] : std::views::enumerate(g_idx))
+    tables[next[group]++] = static_cast<int32_t>(col);
   return tables;
 }
 

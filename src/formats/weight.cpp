@@ -1,5 +1,6 @@
 #include "nybble/weight.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "formats/column_order.h"
@@ -60,8 +61,8 @@ int32_t plain_group(const WeightSpec& spec, int64_t col) {
 
 bool is_in_order(const WeightSpec& spec, std::span<const int32_t> g_idx) {
   int64_t col = 0;
-  return std::all_of(g_idx.begin(), g_idx.end(),
-                     [&](int32_t group) { return group == plain_group(spec, col++); });
+  return std::ranges::all_of(g_idx,
+                             [&](int32_t group) { return group == plain_group(spec, col++); });
 }
 
 void check_pattern(const Checker& check, const TensorView& codes, Stream stream) {

@@ -22,8 +22,8 @@ static_assert(kPanelCols * 128 * 128 <= 1 << 24);
 
 template <class Set>
 class Job {
-  using Floats = typename Set::Floats;
-  using Row = typename Panel<Set>::Row;
+  using Floats = Set::Floats;
+  using Row = Panel<Set>::Row;
   static constexpr int kRows = Panel<Set>::kRows;
   static constexpr int kWidth = Epilogue::kWidth;
 
@@ -115,7 +115,7 @@ class Job {
     const Epilogue& epilogue = problem_.epilogue;
     const int64_t at = first_token_ + token;
     const int col = rows_.first + row;
-    const auto& sums = reinterpret_cast<const float(&)[kWidth]>(sums_[token][row]);
+    const auto& sums = reinterpret_cast<const float (&)[kWidth]>(sums_[token][row]);
     if (is_exact_) {
       int integers[kWidth];
       std::memcpy(integers, sums, sizeof(sums));

@@ -15,8 +15,8 @@ inline constexpr int kPanelCols = kPanelChunks * kChunkCols;
 
 template <class Set>
 class Panel {
-  using Floats = typename Set::Floats;
-  using Ints = typename Set::Ints;
+  using Floats = Set::Floats;
+  using Ints = Set::Ints;
   static constexpr int kLanes = Set::kLanes;
 
  public:

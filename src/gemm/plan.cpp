@@ -89,8 +89,7 @@ GpuInfo capped(const GpuInfo& gpu, int max_sms) {
 std::vector<Plan> all_plans(const WeightForm& weight, int64_t m, const GpuInfo& gpu) {
   std::vector<Plan> plans;
   for_each_plan(weight, m, gpu, [&](const auto& plan) { plans.emplace_back(plan); });
-  std::stable_sort(plans.begin(), plans.end(),
-                   [](const Plan& a, const Plan& b) { return cost_of(a) < cost_of(b); });
+  std::ranges::stable_sort(plans, {}, cost_of);
   return plans;
 }
 

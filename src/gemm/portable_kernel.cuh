@@ -162,7 +162,7 @@ __device__ __forceinline__ void for_each_chunk(const Params<PortablePlan>& param
 }
 
 template <class Product>
-concept IsWide = Product::kTokenTiles* kMmaTokens > kTeamedTokens;
+concept IsWide = Product::kTokenTiles * kMmaTokens > kTeamedTokens;
 
 /// Where in its first stage a team leaves a tile's sums.
 template <class Product>

@@ -84,7 +84,7 @@ class StripProduct<Float32> {
     };
 #pragma unroll
     for (int token = 0; token < StripPlan::kTokens; ++token) {
-      const float(&four)[4] = sums_[token];
+      const float (&four)[4] = sums_[token];
       ptx::shared_at<float>(strip_sum(sums, token, lane)) =
           fold(fold(four[0], four[1], 1), fold(four[2], four[3], 1), 2);
     }

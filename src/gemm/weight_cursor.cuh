@@ -94,7 +94,7 @@ class DenseCursor {
     if (ptx::elect_one()) {
 #pragma unroll 1
       for (int chunk = 0; chunk < chunks; ++chunk) {
-        for_each_box(col_ + chunk * col_step_, [&](int /*box*/, const int32_t(&corner)[3]) {
+        for_each_box(col_ + chunk * col_step_, [&](int /*box*/, const int32_t (&corner)[3]) {
           ptx::prefetch_tensor(map_, corner, policy_);
         });
       }
@@ -107,7 +107,7 @@ class DenseCursor {
                        ptx::SharedAddress barrier, int /*side*/ = -1) {
     if (ptx::elect_one()) {
       ptx::mbarrier_expect(barrier, code_bytes());
-      for_each_box(col_, [&](int box, const int32_t(&corner)[3]) {
+      for_each_box(col_, [&](int box, const int32_t (&corner)[3]) {
         ptx::cp_async_tensor(codes + box * kBoxBytes, map_, corner, barrier, policy_);
       });
     }

@@ -52,7 +52,7 @@ struct Append : AppendHeads {
     const int head = static_cast<int>(index) % heads;
     const bool is_narrow = set_of(head).target.dtype == DType::kFloat8E4M3;
     transform(team, static_cast<int>(index) / heads, head,
-              [&](void* target, int quad, const float(&four)[4]) {
+              [&](void* target, int quad, const float (&four)[4]) {
                 if (target == nullptr) return;
                 is_narrow ? Vector<E4M3, 4>::store(target, quad, four)
                           : Four::store(target, quad, four);

@@ -157,7 +157,7 @@ class RowSampler {
     uint32_t wanted = job_.top_k;
     NYBBLE_UNROLL_BY(1)
     for (uint32_t span = top.key - least; span >> last_shift != 0;) {
-      const int shift = larger(static_cast<int>(std::bit_width(span)) - kDigitBits, last_shift);
+      const int shift = larger(32 - std::countl_zero(span) - kDigitBits, last_shift);
       const Crossing crossing = team_.find_crossing(wanted, [&](const auto& count) {
         for_each_vector_from<false>(
             least, [&](const Scores& scores, const Noise& /*noise*/, int /*index*/) {

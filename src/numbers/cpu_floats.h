@@ -28,7 +28,7 @@ NYBBLE_HD void to_floats(float* __restrict target, const T* source, int count) {
   // Compilers do well with the other formats.
   if constexpr (!std::is_same_v<Set, Plain> && (sizeof(T) == 1 || std::is_same_v<T, Float16>)) {
     for (; done + Set::kLanes <= count; done += Set::kLanes) {
-      auto& values = *reinterpret_cast<typename Set::Floats*>(target + done);
+      auto& values = *reinterpret_cast<Set::Floats*>(target + done);
       if constexpr (sizeof(T) == 1) {
         typename Set::Ints bytes;
         Set::widen(bytes, source + done, 8);

@@ -75,7 +75,9 @@ bool blas_multiply(const BlasProduct& product, Stream stream) {
   check(NYBBLE_BLAS(cublasLtMatmulDescInit_internal)(&operation, sizeof operation,
                                                      CUBLAS_COMPUTE_32F, CUDA_R_32F));
   const auto set = [&](cublasLtMatmulDescAttributes_t name, auto value) {
-    check(NYBBLE_BLAS(cublasLtMatmulDescSetAttribute)(&operation, name, &value, sizeof value));
+    const auto bytes = std::as_bytes(std::span(&value, 1));
+    check(
+        NYBBLE_BLAS(cublasLtMatmulDescSetAttribute)(&operation, name, bytes.data(), bytes.size()));
   };
   set(CUBLASLT_MATMUL_DESC_TRANSA, is_transposed ? CUBLAS_OP_N : CUBLAS_OP_T);
   if (product.bias != nullptr) {

@@ -1,6 +1,7 @@
 #include "runtime/check.h"
 
 #include <algorithm>
+#include <functional>
 #include <span>
 
 namespace nybble {
@@ -13,10 +14,7 @@ std::string join(const Items& items, const char* separator) {
   return text;
 }
 
-bool is_empty(const TensorView& view) {
-  const Shape shape(view);
-  return std::find(shape.begin(), shape.end(), 0) != shape.end();
-}
+bool is_empty(const TensorView& view) { return std::ranges::contains(Shape(view), 0); }
 
 struct Dimension {
   int64_t size = 1;
@@ -30,8 +28,7 @@ auto dimensions_of(const TensorView& view) {
     if (view.shape[dim] > 1 && view.strides[dim] > 0)
       dimensions[dim] = {view.shape[dim], view.strides[dim] * size_of(view.dtype)};
   }
-  std::sort(dimensions.begin(), dimensions.end(),
-            [](Dimension a, Dimension b) { return a.stride < b.stride; });
+  std::ranges::sort(dimensions, {}, &Dimension::stride);
   return dimensions;
 }
 
@@ -88,11 +85,10 @@ std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
 void Checker::tensor(const char* name, const TensorView& view, const Shape& shape,
                      std::initializer_list<DType> dtypes, Device device) const {
   const Shape given(view);
-  if (view.rank != given.end() - given.begin() ||
-      !std::equal(given.begin(), given.end(), shape.begin(), shape.end())) {
+  if (view.rank != std::ranges::ssize(given) || !std::ranges::equal(given, shape)) {
     fail(name, " has shape ", given, ", but must have ", shape);
   }
-  if (std::find(dtypes.begin(), dtypes.end(), view.dtype) == dtypes.end()) {
+  if (!std::ranges::contains(dtypes, view.dtype)) {
     fail(name, " has dtype ", view.dtype, ", but must be ", join(dtypes, " or "));
   }
   that(view.device == device, name, " is on ", view.device, ", but must be on ", device);
@@ -145,11 +141,12 @@ void Checker::aligned_rows(const char* name, const TensorView& view, int element
 void Checker::results(std::initializer_list<Named> results,
                       std::initializer_list<Named> inputs) const {
   for (const Named* result = results.begin(); result != results.end(); ++result) {
-    if (!result->view) continue;
-    writable(result->name, *result->view);
+    const auto& [name, view] = *result;
+    if (!view) continue;
+    writable(name, *view);
     for (const auto others : {std::span(result + 1, results.end()), std::span(inputs)}) {
       for (const Named& other : others) {
-        if (other.view) disjoint(result->name, *result->view, other.name, *other.view);
+        if (other.view) disjoint(name, *view, other.name, *other.view);
       }
     }
   }
@@ -157,8 +154,7 @@ void Checker::results(std::initializer_list<Named> results,
 
 void Checker::writable(const char* name, const TensorView& view) const {
   if (is_empty(view)) return;
-  int64_t elements = 1;
-  for (const int64_t size : Shape(view)) elements *= size;
+  const int64_t elements = std::ranges::fold_left(Shape(view), int64_t{1}, std::multiplies{});
   int64_t apart = 1;
   int64_t extent = size_of(view.dtype);
   for (const auto [size, stride] : dimensions_of(view)) {

@@ -127,8 +127,7 @@ NYBBLE_HD void add_lanes(Floats& a, const Floats& b) {
   [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
     a = __builtin_shufflevector(a, b, (kLane & kStep ? kLanes : 0) + kLane...) +
         __builtin_shufflevector(a, b, (kLane & kStep ? kLanes : 0) + (kLane ^ kStep)...);
-  }
-  (std::make_integer_sequence<int, kLanes>{});
+  }(std::make_integer_sequence<int, kLanes>{});
 }
 
 /// Asks for the lines of some bytes that the processor cannot foresee.

@@ -19,8 +19,7 @@ template <int kEnd, class Function>
 void dispatch_below(int value, const Function& function) {
   [&]<int... kValues>(std::integer_sequence<int, kValues...>) {
     dispatch<kValues...>(value, function);
-  }
-  (std::make_integer_sequence<int, kEnd>{});
+  }(std::make_integer_sequence<int, kEnd>{});
 }
 
 }  // namespace nybble

@@ -1,7 +1,6 @@
 include(FetchContent)
 FetchContent_Declare(googletest
-  URL https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz
-  DOWNLOAD_EXTRACT_TIMESTAMP ON
+  URL https://github.com/google/googletest/archive/refs/tags/v1.18.0.tar.gz
   FIND_PACKAGE_ARGS NAMES GTest
 )
 set(INSTALL_GTEST OFF)

@@ -28,7 +28,7 @@ void check_runs() {
                           : std::bit_cast<int>(values[i]) != std::bit_cast<int>(wanted);
     }
   });
-  EXPECT_EQ(std::count(wrong.begin(), wrong.end(), 0), std::ssize(wrong));
+  EXPECT_EQ(std::ranges::count(wrong, 0), std::ssize(wrong));
 }
 
 TEST(Cpu, RunsConvertAsSingleValuesDo) {

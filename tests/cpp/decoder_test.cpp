@@ -1,4 +1,5 @@
 // The operators are compared with fp64 in tests/python. These tests cover the C++ interface.
+#include <algorithm>
 #include <cmath>
 
 #include "numbers/number.h"
@@ -11,8 +12,8 @@ class Decoder : public DeviceTest {
  protected:
   static Buffer halves(const std::vector<float>& values) {
     std::vector<Float16> rounded(values.size());
-    std::transform(values.begin(), values.end(), rounded.begin(),
-                   [](float value) { return Float16::from(value); });
+    std::ranges::transform(values, rounded.begin(),
+                           [](float value) { return Float16::from(value); });
     return {GetParam(), rounded};
   }
 

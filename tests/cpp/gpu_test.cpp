@@ -46,10 +46,8 @@ TEST(Gpu, PlansForFewTokens) {
 
 TEST(Gpu, PlansForManyTokens) {
   NYBBLE_REQUIRE_GPU();
-  check_every_plan(
-      300, 1600, [](std::mt19937& random) { return 17 + random() % 130; }, 0, 8);
-  check_every_plan(
-      600, 300, [](std::mt19937& random) { return 17 + random() % 400; }, 3, 4);
+  check_every_plan(300, 1600, [](std::mt19937& random) { return 17 + random() % 130; }, 0, 8);
+  check_every_plan(600, 300, [](std::mt19937& random) { return 17 + random() % 400; }, 3, 4);
 }
 
 TEST(Gpu, AnyWorkspaceGivesTheRightAnswer) {
@@ -76,9 +74,8 @@ TEST(Gpu, HelpersRunAgainInAGraph) {
   std::mt19937 random(5);
   const RandomWeight weight({.n = 640, .k = 4096}, Device::cuda(), random);
   const auto plans = linear_plans(40, weight.packed, 7);
-  const auto helped = std::find_if(plans.begin(), plans.end(), [](const std::string& plan) {
-    return !plan.ends_with("tail=0");
-  });
+  const auto helped = std::ranges::find_if(
+      plans, [](const std::string& plan) { return !plan.ends_with("tail=0"); });
   ASSERT_NE(helped, plans.end());
   const RandomCall call(weight, {.m = 40}, random);
   LinearOptions options{.tuning = {static_cast<int>(helped - plans.begin()), 7}};

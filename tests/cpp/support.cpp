@@ -1,5 +1,6 @@
 #include "support.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "numbers/number.h"
@@ -72,7 +73,7 @@ RandomWeight::RandomWeight(const WeightSpec& spec, Device device, std::mt19937& 
   const float size = 4 / std::sqrt(static_cast<float>(spec.k)) / static_cast<float>(1 << spec.bits);
   std::uniform_real_distribution<float> uniform(-size, size);
   for (uint16_t& scale : scales) scale = round_to(spec.dtype, uniform(random));
-  if (!spec.has_zeros) std::fill(zeros.begin(), zeros.end(), 1 << (spec.bits - 1));
+  if (!spec.has_zeros) std::ranges::fill(zeros, 1 << (spec.bits - 1));
 
   const Buffer code_buffer(device, codes);
   const Buffer scale_buffer(device, scales);

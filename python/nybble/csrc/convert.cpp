@@ -165,7 +165,7 @@ std::vector<int64_t> shape_like(const char* name, const Tensor& x, int64_t cols)
 
 void check_shape(const char* name, const Tensor& tensor, const std::vector<int64_t>& shape) {
   const auto given = tensor.sizes();
-  if (!std::equal(given.begin(), given.end(), shape.begin(), shape.end())) {
+  if (!std::ranges::equal(given, shape)) {
     fail(name, " has shape ", describe(given), ", but must have ", describe(shape));
   }
 }
@@ -184,8 +184,7 @@ Tensor allocate(const std::vector<int64_t>& shape, DType dtype, Device device) {
     strides[dim - 1] = strides[dim] * std::max<int64_t>(shape[dim], 1);
   }
   const auto& codes = dtype_codes();
-  const auto* known = std::find_if(codes.begin(), codes.end(),
-                                   [dtype](DTypeCode entry) { return entry.dtype == dtype; });
+  const auto* known = std::ranges::find(codes, dtype, &DTypeCode::dtype);
   AtenTensorHandle handle = nullptr;
   check_torch(aoti_torch_empty_strided(
                   static_cast<int64_t>(shape.size()), shape.data(), strides.data(), known->code,
