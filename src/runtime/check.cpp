@@ -141,12 +141,12 @@ void Checker::aligned_rows(const char* name, const TensorView& view, int element
 void Checker::results(std::initializer_list<Named> results,
                       std::initializer_list<Named> inputs) const {
   for (const Named* result = results.begin(); result != results.end(); ++result) {
-    const auto& [name, view] = *result;
-    if (!view) continue;
-    writable(name, *view);
+    if (!result->view) continue;
+    const TensorView& view = result->view.value();
+    writable(result->name, view);
     for (const auto others : {std::span(result + 1, results.end()), std::span(inputs)}) {
       for (const Named& other : others) {
-        if (other.view) disjoint(name, *view, other.name, *other.view);
+        if (other.view) disjoint(result->name, view, other.name, *other.view);
       }
     }
   }
