@@ -227,15 +227,16 @@ class Panel {
         const Params& own = params_[chunk][span * layout_.block_groups / kChunkSpans];
 #pragma GCC unroll 32
         for (int i = 0; i < kCount * kSpanVectors; ++i) {
-          const int row = i / kSpanVectors;
-          const int vector = i % kSpanVectors;
+          const int row = i % kCount;  // Rows share their loads, so few registers hold those.
+          const int vector = i / kCount;
           const int place = vector * kLanes;
           Ints fields;
           Set::widen(fields, cells + offset(row, 0, place / kCellBytes) + place % kCellBytes,
                      offset(0, 0, 1));
           Floats values;
           if constexpr (is_in_cores(kScheme)) {
-            cpu::values_of<std::conditional_t<kScheme == Scheme::kFp8, E4M3, Int8>>(values, fields);
+            cpu::values_of<Set, std::conditional_t<kScheme == Scheme::kFp8, E4M3, Int8>>(values,
+                                                                                         fields);
           } else {
             if (kBits == 4) fields = row % 2 == 1 ? fields >> 4 : fields & 0xf;
             values = __builtin_convertvector(fields, Floats) * (own.scales + first)[row] +

@@ -7,17 +7,17 @@
 namespace nybble::cpu {
 
 /// `T::value()` for an 8-bit format, with a byte in each lane.
-template <class T, class Floats, class Ints>
+template <class Set, class T, class Floats, class Ints>
 NYBBLE_HD void values_of(Floats& values, const Ints& bytes) {
   if constexpr (std::is_same_v<T, Int8>) {
     values = __builtin_convertvector((bytes ^ 0x80) - 0x80, Floats);
   } else {
     const Ints fields = bytes & 0x7f;
     // Read as a normal number, a subnormal one is too large: its value is the lower of these.
-    const auto normal = reinterpret_cast<Floats>((fields + ((127 - 7) << 3)) << 20);
-    const Floats subnormal = 2 * normal - 0x1p-6F;
-    const auto size = reinterpret_cast<Ints>(subnormal < normal ? subnormal : normal);
-    values = reinterpret_cast<Floats>(size | (fields == 0x7f) | (bytes & 0x80) << 24);
+    auto size = reinterpret_cast<Floats>((fields + ((127 - 7) << 3)) << 20);
+    Set::lower(size, 2 * size - 0x1p-6F);
+    const Ints nan = (0x7e - fields) >> 31;
+    values = reinterpret_cast<Floats>(reinterpret_cast<Ints>(size) | nan | (bytes & 0x80) << 24);
   }
 }
 
@@ -32,7 +32,7 @@ NYBBLE_HD void to_floats(float* __restrict target, const T* source, int count) {
       if constexpr (sizeof(T) == 1) {
         typename Set::Ints bytes;
         Set::widen(bytes, source + done, 8);
-        values_of<T>(values, bytes);
+        values_of<Set, T>(values, bytes);
       } else {
         Set::from_fp16(values, source + done);
       }

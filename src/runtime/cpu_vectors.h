@@ -24,6 +24,8 @@ struct Lanes {
   static constexpr int kLanes = kLanes_;
   using Floats = Vector<float, kLanes>;
   using Ints = Vector<int32_t, kLanes>;
+
+  static void lower(Floats& lanes, const Floats& most) { lanes = most < lanes ? most : lanes; }
 };
 
 /// What any processor has.
@@ -69,8 +71,6 @@ struct Avx2 : Lanes<8> {
 };
 
 struct Avx512 : Lanes<16> {
-  static constexpr __mmask16 kAll = 0xffff;  // GCC 12 warns of the forms that take no mask.
-
   template <class Function>
   NYBBLE_AVX512 __attribute__((noinline)) static void call(const Function& function) {
     function();
@@ -83,15 +83,20 @@ struct Avx512 : Lanes<16> {
     std::memcpy(&high, static_cast<const char*>(bytes) + step, sizeof(high));
     const __m128i both =
         step == 8 ? _mm_loadu_si128(static_cast<const __m128i*>(bytes)) : __m128i{low, high};
-    lanes = reinterpret_cast<Ints>(_mm512_maskz_cvtepu8_epi32(kAll, both));
+    lanes = reinterpret_cast<Ints>(_mm512_cvtepu8_epi32(both));
+  }
+
+  // In a function that is not for AVX-512, GCC 16 compares such vectors lane by lane.
+  NYBBLE_AVX512 static void lower(Floats& lanes, const Floats& most) {
+    lanes = _mm512_min_ps(most, lanes);
   }
 
   NYBBLE_AVX512 static void repeat(Floats& lanes, const float* four) {
-    lanes = _mm512_maskz_broadcast_f32x4(kAll, _mm_load_ps(four));
+    lanes = _mm512_broadcast_f32x4(_mm_load_ps(four));
   }
 
   NYBBLE_AVX512 static void from_fp16(Floats& lanes, const void* values) {
-    lanes = _mm512_maskz_cvtph_ps(kAll, _mm256_loadu_si256(static_cast<const __m256i*>(values)));
+    lanes = _mm512_cvtph_ps(_mm256_loadu_si256(static_cast<const __m256i*>(values)));
   }
 };
 #endif
