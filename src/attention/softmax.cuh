@@ -189,8 +189,7 @@ class Softmax {
         // ptxas would make a plain copy's source its target, ahead of the wait.
         const uint32_t zero = __float_as_uint(fminf(added[0], 0));
 #pragma unroll
-        for (int i = 0; i < 4 * kAhead; ++i)
-          asm volatile("or.b32 %0, %0, %1;" : "+r"(made[i / 4][i % 4]) : "r"(zero));
+        for (int i = 0; i < 4 * kAhead; ++i) made[i / 4][i % 4] |= zero;
       }
       float eight[8];
 #pragma unroll
