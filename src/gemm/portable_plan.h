@@ -14,7 +14,6 @@ inline constexpr int kPortableStages = 3;
 
 struct PortablePlan {
   static constexpr int kWideTokens = 64;
-  static constexpr int kWideTokenTiles = kWideTokens / kMmaTokens;
   static constexpr int kWideWarpTiles = 2;
 
   Teams teams;
@@ -41,7 +40,7 @@ struct PortablePlan {
 std::optional<PortablePlan> make_portable_plan(int team_warps, const Layout& layout, int64_t m,
                                                const GpuInfo& gpu);
 
-/// The plan with wide patches.
+/// The plan with wide patches, for 16-bit x.
 std::optional<PortablePlan> make_wide_plan(const Layout& layout, int64_t m, const GpuInfo& gpu);
 
 }  // namespace nybble::gemm
