@@ -34,7 +34,7 @@ lint: test-programs .venv/group-lint
 	$(BIN)/mypy
 	sed -n 's/.*"file": "\(.*\.cpp\)".*/\1/p' build/compile_commands.json | grep -v /_deps/ | \
 	  xargs -d '\n' -P "$$(nproc)" -n 1 $(CLANG_TIDY) -p build
-	$(CLANG_TIDY) examples/linear/main.cpp -- -std=c++23 -Iinclude
+	$(CLANG_TIDY) examples/linear/main.cpp -- -std=c++20 -Iinclude
 
 format: .venv/group-lint
 	$(CLANG_FORMAT) -i $(CXX_FILES)

@@ -16,7 +16,7 @@ NYBBLE_HD void values_of(Floats& values, const Ints& bytes) {
     // Read as a normal number, a subnormal one is too large: its value is the lower of these.
     auto size = reinterpret_cast<Floats>((fields + ((127 - 7) << 3)) << 20);
     Set::lower(size, 2 * size - 0x1p-6F);
-    const Ints nan = (0x7e - fields) >> 31;
+    const Ints nan = (0x7e - fields) >> 31;  // Not `==`: see `Avx512::lower`.
     values = reinterpret_cast<Floats>(reinterpret_cast<Ints>(size) | nan | (bytes & 0x80) << 24);
   }
 }

@@ -75,9 +75,8 @@ bool blas_multiply(const BlasProduct& product, Stream stream) {
   check(NYBBLE_BLAS(cublasLtMatmulDescInit_internal)(&operation, sizeof operation,
                                                      CUBLAS_COMPUTE_32F, CUDA_R_32F));
   const auto set = [&](cublasLtMatmulDescAttributes_t name, auto value) {
-    const auto bytes = std::as_bytes(std::span(&value, 1));
-    check(
-        NYBBLE_BLAS(cublasLtMatmulDescSetAttribute)(&operation, name, bytes.data(), bytes.size()));
+    check(NYBBLE_BLAS(cublasLtMatmulDescSetAttribute)(
+        &operation, name, static_cast<const void*>(&value), sizeof value));
   };
   set(CUBLASLT_MATMUL_DESC_TRANSA, is_transposed ? CUBLAS_OP_N : CUBLAS_OP_T);
   if (product.bias != nullptr) {

@@ -32,7 +32,8 @@ def test_the_library_lists_its_kernels():
     if not torch.ops.nybble.built_with_cuda():
         pytest.skip("built without nvcc")
     families = {kernel.partition("<")[0] for kernel in built_kernels()}
-    assert {"batch_kernel", "for_each_kernel", "gather_few", "sample_kernel"} <= families
+    assert {"batch_kernel", "decode_kernel", "gather_few", "mla_kernel"} <= families
+    assert {"for_each_kernel", "sample_kernel"} <= families
 
 
 def test_every_kernel_instance_runs(gpu):
