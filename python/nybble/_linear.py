@@ -82,7 +82,8 @@ def linear(
     try:
         if out is None and is_plain and norm is None:
             return _linear(x, data, spec, bias)  # type: ignore[no-any-return]
-        steps = (bias, residual, _encode(*choices), clamp, *_split(x_scale), norm, epsilon)
+        encode = _encode if torch.compiler.is_compiling() else _cached_encode
+        steps = (bias, residual, encode(*choices), clamp, *_split(x_scale), norm, epsilon)
         if out is None:
             out = _fused_linear(x, data, spec, *steps)
         else:
@@ -130,7 +131,6 @@ def _result(
     return check_out(out, dtype)
 
 
-@lru_cache(maxsize=256)
 def _encode(
     activation: str | None,
     gate: str | None,
@@ -152,3 +152,6 @@ def _encode(
         max_sms or 0,
         int(batch_invariant),
     )
+
+
+_cached_encode = lru_cache(maxsize=256)(_encode)  # torch.compile warns about such a cache.

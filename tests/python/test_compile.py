@@ -45,6 +45,7 @@ def operators(device):
     return run
 
 
+@pytest.mark.filterwarnings("error:Dynamo detected")
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_operators_compile_as_one_graph(device, backend):
     torch.compiler.reset()
