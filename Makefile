@@ -1,9 +1,10 @@
 PYTHON ?= python3
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 CLANG_FORMAT ?= clang-format-22
-# With the standard library of the compiler that builds.
-CLANG_TIDY ?= clang-tidy-22 --quiet \
-  --extra-arg=--gcc-install-dir=$(dir $(shell $(CXX) -print-libgcc-file-name))
+# With the standard library and the omp.h of the compiler that builds.
+GCC_FOLDER = $(dir $(shell $(CXX) -print-libgcc-file-name))
+CLANG_TIDY ?= clang-tidy-22 --quiet --extra-arg=--gcc-install-dir=$(GCC_FOLDER) \
+  --extra-arg=-idirafter$(GCC_FOLDER)include
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
