@@ -31,6 +31,36 @@ def dense_layer(weight: torch.Tensor, bias: torch.Tensor | None) -> nn.Linear:
     return layer
 
 
+class _WithGradients(torch.autograd.Function):
+    """`linear` has no gradients. Without these, a model's would miss all that passes its layers."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, weight: Weight, bias: torch.Tensor | None, x_scale: float | None
+    ) -> torch.Tensor:
+        ctx.weight = weight
+        return _multiply(x, weight, bias, x_scale)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        of_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[2] else None
+        return grad @ ctx.weight.dequantize(grad.dtype), None, of_bias, None
+
+
+def _multiply(
+    x: torch.Tensor, weight: Weight, bias: torch.Tensor | None, x_scale: float | None
+) -> torch.Tensor:
+    dtype = weight.dtype
+    if weight._spec.inputs:
+        out_dtype = None if x.dtype == dtype else x.dtype
+        return linear(x, weight, bias, x_scale=x_scale, out_dtype=out_dtype)
+    if bias is not None and bias.dtype != dtype:
+        bias = bias.to(dtype)
+    if x.dtype == dtype or not x.is_floating_point():
+        return linear(x, weight, bias)
+    return linear(x.to(dtype), weight, bias).to(x.dtype)
+
+
 class QuantizedLinear(nn.Module):
     """`nn.Linear` on a `Weight`. The result has the dtype of the input.
 
@@ -84,15 +114,8 @@ class QuantizedLinear(nn.Module):
         return y.contiguous() if self.bias is None else y + self.bias.to(y.dtype)
 
     def _multiply(self, x: torch.Tensor, weight: Weight, bias: torch.Tensor | None) -> torch.Tensor:
-        dtype = weight.dtype
-        if weight._spec.inputs:
-            out_dtype = None if x.dtype == dtype else x.dtype
-            return linear(x, weight, bias, x_scale=self.x_scale, out_dtype=out_dtype)
-        if bias is not None and bias.dtype != dtype:
-            bias = bias.to(dtype)
-        if x.dtype == dtype or not x.is_floating_point():
-            return linear(x, weight, bias)
-        return linear(x.to(dtype), weight, bias).to(x.dtype)
+        multiply = _WithGradients.apply if torch.is_grad_enabled() else _multiply
+        return multiply(x, weight, bias, self.x_scale)
 
     def extra_repr(self) -> str:
         part = "" if self.stored is self._source else f"{self.out_features} rows of "

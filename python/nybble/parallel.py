@@ -96,3 +96,9 @@ class Split:
 
 def _add_up(_layer: nn.Module, _args: object, result: Tensor) -> None:
     dist.all_reduce(result.detach())
+    if result.requires_grad:
+        result.register_hook(_refuse_gradient)
+
+
+def _refuse_gradient(_grad: Tensor) -> None:
+    raise RuntimeError("the model is split over ranks, and so has no gradients")

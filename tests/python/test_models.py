@@ -43,6 +43,18 @@ def test_logits_match_the_dequantized_weights_in_torch(device, dtype, make_model
     assert (logits(model) - exact).norm() <= 2 * (logits(plain.to(dtype)) - exact).norm()
 
 
+def test_gradients_pass_through_the_layers(device, make_model):
+    model = nybble.convert(make_model().to(device, torch.float16)).requires_grad_()
+    plain = make_model().to(device, torch.float64)
+    plain.load_state_dict(model.state_dict())
+    direction = torch.randn(logits(model).shape, device=device)
+    for each in (model, plain):
+        (each(TOKENS.to(device)).logits * direction).sum().backward()
+    for name, parameter in model.named_parameters():
+        exact = plain.get_parameter(name).grad
+        assert (parameter.grad - exact).norm() <= 0.01 * exact.norm(), name
+
+
 def test_a_float32_model_stays_float32(make_model):
     plain = make_model()
     model = nybble.convert(copy.deepcopy(plain), "w8a16")

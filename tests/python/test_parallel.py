@@ -81,4 +81,7 @@ if __name__ == "__main__":
     rank = int(os.environ["RANK"])
     torch.manual_seed(rank)
     torch.save(results(Path(sys.argv[1]), tensor_parallel=True), Path(sys.argv[1]) / f"{rank}.pt")
+    split = nybble.convert(tiny_models.decoder(), device="cpu", tensor_parallel=True)
+    with pytest.raises(RuntimeError, match="has no gradients"):
+        split(IDS).logits.sum().backward()
     torch.distributed.destroy_process_group()
