@@ -39,7 +39,7 @@ class _WithGradients(torch.autograd.Function):
         ctx: Any, x: torch.Tensor, weight: Weight, bias: torch.Tensor | None, x_scale: float | None
     ) -> torch.Tensor:
         ctx.weight = weight
-        return _multiply(x, weight, bias, x_scale)
+        return _product(x, weight, bias, x_scale)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -47,7 +47,7 @@ class _WithGradients(torch.autograd.Function):
         return grad @ ctx.weight.dequantize(grad.dtype), None, of_bias, None
 
 
-def _multiply(
+def _product(
     x: torch.Tensor, weight: Weight, bias: torch.Tensor | None, x_scale: float | None
 ) -> torch.Tensor:
     dtype = weight.dtype
@@ -114,8 +114,9 @@ class QuantizedLinear(nn.Module):
         return y.contiguous() if self.bias is None else y + self.bias.to(y.dtype)
 
     def _multiply(self, x: torch.Tensor, weight: Weight, bias: torch.Tensor | None) -> torch.Tensor:
-        multiply = _WithGradients.apply if torch.is_grad_enabled() else _multiply
-        return multiply(x, weight, bias, self.x_scale)
+        needs_gradients = x.requires_grad or (bias is not None and bias.requires_grad)
+        product = _WithGradients.apply if needs_gradients else _product
+        return product(x, weight, bias, self.x_scale)
 
     def extra_repr(self) -> str:
         part = "" if self.stored is self._source else f"{self.out_features} rows of "
