@@ -17,6 +17,17 @@ def moved(weight: Weight, fn: Callable[[torch.Tensor], torch.Tensor]) -> Weight:
     return weight.to(fn(torch.empty(0, dtype=torch.uint8, device=weight.device)).device)
 
 
+def is_replaceable(name: str, layer: nn.Module | None) -> bool:
+    """Whether a `QuantizedLinear` can stand in for the layer of this name in a model."""
+    from transformers.pytorch_utils import Conv1D  # Takes seconds.
+
+    # Mamba's mixer and LongCat's router do not call these, but read their `weight`.
+    if f".{name}".endswith((".dt_proj", ".router.classifier")):
+        return False
+    # Other subclasses may compute something else.
+    return type(layer) in (nn.Linear, Conv1D) or type(layer).__name__ == "FalconLinear"
+
+
 def matrix_of(layer: nn.Module) -> torch.Tensor:
     """The weight of an `nn.Linear` or a `Conv1D`, as `[n, k]`."""
     weight = layer.get_parameter("weight")

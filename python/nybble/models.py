@@ -17,7 +17,7 @@ from nybble._quantize import quantize_to
 from nybble._schemes import FLOAT_DTYPES, GroupSize, Scheme
 from nybble.decoding import family
 from nybble.decoding.generate import Generate
-from nybble.layers import QuantizedLinear, matrix_of
+from nybble.layers import QuantizedLinear, is_replaceable, matrix_of
 from nybble.parallel import Split, is_split, join_ranks
 
 if TYPE_CHECKING:
@@ -39,10 +39,10 @@ def convert(
     """Replaces the model's `nn.Linear` and `Conv1D` layers in place, and returns the model.
 
     These stay as they are: the output head, layers that share a weight or that Transformers keeps
-    in float32, layers too small to shrink, and those in a module named in `skip`. With `device`,
-    the model moves there, and never needs room there for its unquantized weights. If a layer
-    cannot be quantized, the model is left unchanged. With `tensor_parallel`, under `torchrun`,
-    each process keeps its share of each layer.
+    in float32, layers too small to shrink, subclasses other than Falcon's, and those in a module
+    named in `skip`. With `device`, the model moves there, and never needs room there for its
+    unquantized weights. If a layer cannot be quantized, the model is left unchanged. With
+    `tensor_parallel`, under `torchrun`, each process keeps its share of each layer.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
@@ -127,8 +127,6 @@ def _finish(model: Model, split: Split | None, device: torch.device | None) -> M
 def _layers_to_replace(
     model: nn.Module, scheme: Scheme, skip: Collection[str]
 ) -> dict[str, nn.Module]:
-    from transformers.pytorch_utils import Conv1D
-
     modules = dict(model.named_modules(remove_duplicate=False))
 
     def inside(name: str, part: str) -> bool:
@@ -142,8 +140,7 @@ def _layers_to_replace(
     owners = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
 
     def wanted(name: str, layer: nn.Module) -> bool:
-        # Subclasses may compute something else.
-        if not name or type(layer) not in (nn.Linear, Conv1D) or layer is head:
+        if not name or not is_replaceable(name, layer) or layer is head:
             return False
         if owners[layer.get_parameter("weight")] > 1 or any(inside(name, part) for part in kept):
             return False

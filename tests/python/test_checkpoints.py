@@ -115,7 +115,28 @@ def test_other_architectures_heads_and_dtypes(device, kind, tmp_path):
     assert model.generate(IDS.to(device), max_new_tokens=3).shape == (2, 27)
 
 
-def test_subclasses_of_linear_are_repacked(tmp_path):
+def test_a_layer_whose_weight_the_model_reads_is_dequantized(tmp_path):
+    plain = tiny_models.decoder("mamba")
+    checkpoint = Checkpoint(plain, tmp_path, gptq(group=32), lambda name: name.endswith("_proj"))
+    with pytest.warns(UserWarning, match="2 layers .*dt_proj: they are dequantized"):
+        model = nybble.from_pretrained(tmp_path, dtype=torch.float32, device="cpu")
+    assert error(model(IDS).logits, exact_logits(checkpoint, plain)) < 0.01
+
+
+def test_a_subclass_that_computes_more_than_a_product_stays(tmp_path, monkeypatch):
+    class Doubled(torch.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    monkeypatch.setattr(transformers.models.falcon.modeling_falcon, "FalconLinear", Doubled)
+    plain = tiny_models.decoder("falcon")
+    checkpoint = Checkpoint(plain, tmp_path, gptq(), lambda name: ".h." in name)
+    with pytest.warns(UserWarning, match="are dequantized"):
+        model = nybble.from_pretrained(tmp_path, dtype=torch.float32, device="cpu")
+    assert error(model(IDS).logits, exact_logits(checkpoint, plain)) < 0.01
+
+
+def test_falcon_s_subclass_of_linear_is_repacked(tmp_path):
     plain = tiny_models.decoder("falcon")
     checkpoint = Checkpoint(plain, tmp_path, gptq(), lambda name: ".h." in name)
     model = nybble.from_pretrained(tmp_path, device="cpu")

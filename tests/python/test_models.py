@@ -87,6 +87,16 @@ def test_which_layers_are_replaced():
     assert model["a"] is model["b"]
 
 
+@pytest.mark.parametrize("kind", ["falcon", "mamba", "longcat"])
+def test_models_that_subclass_a_layer_or_read_its_weight(kind):
+    plain = tiny_models.decoder(kind).half()
+    model = nybble.convert(copy.deepcopy(plain))
+    assert quantized_layers(model)
+    plain.load_state_dict(model.state_dict())
+    exact = logits(plain.float())
+    assert (logits(model) - exact).norm() < 0.01 * exact.norm()
+
+
 def test_a_bad_layer_leaves_the_model_unchanged():
     model = tiny_models.llama()
     model.model.layers[1].mlp.up_proj.weight.data[3, 4] = torch.nan

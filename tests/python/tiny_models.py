@@ -52,6 +52,9 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 GEMMA = {"head_dim": 256, "query_pre_attn_scalar": 400, "sliding_window": 6}
 CAPS = {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0}
+LONGCAT = {"num_layers": 1, "num_key_value_heads": 4, "q_lora_rank": 128, "kv_lora_rank": 128}
+LONGCAT |= {"n_routed_experts": 2, "zero_expert_num": 30, "moe_topk": 32}
+LONGCAT |= {"ffn_hidden_size": 128, "expert_ffn_hidden_size": 128}
 DECODERS = {
     "llama": ("Llama", {"rope_parameters": LLAMA3 | {"rope_theta": 5e5}}),
     "biased": ("Llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
@@ -64,6 +67,8 @@ DECODERS = {
     "gemma3": ("Gemma3Text", GEMMA | {"layer_types": ["sliding_attention", "full_attention"]}),
     "falcon": ("Falcon", {}),
     "mixtral": ("Mixtral", {"num_local_experts": 2}),
+    "mamba": ("Mamba", {"time_step_rank": 64}),
+    "longcat": ("LongcatFlash", LONGCAT),
 }
 
 

@@ -22,7 +22,7 @@ from nybble._schemes import FLOAT_DTYPES
 from nybble._weight import Weight
 from nybble.checkpoints.files import LayerTensors, TensorFiles
 from nybble.checkpoints.stored import Format, StoredLayer
-from nybble.layers import QuantizedLinear, dense_layer, matrix_of
+from nybble.layers import QuantizedLinear, dense_layer, is_replaceable, matrix_of
 
 _METHOD = "nybble"
 
@@ -84,7 +84,7 @@ class Repacker(HfQuantizer):
                 f"{stored}.weight", renamings, converters, model.base_model_prefix, parameters
             )
             name = key.removesuffix(".weight")
-            if converter is None and isinstance(modules.get(name), nn.Linear | Conv1D):
+            if converter is None and is_replaceable(name, modules.get(name)):
                 self._hold_back(stored, name, modules[name])
             else:  # Such as an expert, which Transformers merges with the others.
                 values = self._read(LayerTensors(job.files, stored, None, job.device))[0]
