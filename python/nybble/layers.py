@@ -1,5 +1,6 @@
 """torch modules on nybble's operators."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -11,6 +12,11 @@ from nybble._quantize import quantize_to
 from nybble._stack import Stack
 from nybble._weight import Weight
 
+# Mamba and LongCat multiply by the `weight` of these layers themselves, and RWKV rescales it.
+_USED_DIRECTLY = re.compile(
+    r"\b(dt_proj|router\.classifier|blocks\.\d+\.(attention\.output|feed_forward\.value))$"
+)
+
 
 def moved(weight: Weight, fn: Callable[[torch.Tensor], torch.Tensor]) -> Weight:
     """For `Module._apply`, where `to` and its relatives end up. A Weight takes only the device."""
@@ -21,8 +27,7 @@ def is_replaceable(name: str, layer: nn.Module | None) -> bool:
     """Whether a `QuantizedLinear` can stand in for the layer of this name in a model."""
     from transformers.pytorch_utils import Conv1D  # Takes seconds.
 
-    # Mamba's mixer and LongCat's router do not call these, but read their `weight`.
-    if f".{name}".endswith((".dt_proj", ".router.classifier")):
+    if _USED_DIRECTLY.search(name):
         return False
     # Other subclasses may compute something else.
     return type(layer) in (nn.Linear, Conv1D) or type(layer).__name__ == "FalconLinear"

@@ -123,6 +123,13 @@ def test_a_layer_whose_weight_the_model_reads_is_dequantized(tmp_path):
     assert error(model(IDS).logits, exact_logits(checkpoint, plain)) < 0.01
 
 
+def test_a_model_whose_setup_reads_the_shapes_of_its_layers(tmp_path):
+    checkpoint = Checkpoint(tiny_models.decoder("xlstm"), tmp_path, gptq(), lambda n: ".ffn." in n)
+    opened = nybble.from_pretrained(tmp_path, device="cpu").state_dict()
+    for key, values in checkpoint.values.items():
+        assert torch.equal(opened[key], values.half())
+
+
 def test_a_subclass_that_computes_more_than_a_product_stays(tmp_path, monkeypatch):
     class Doubled(torch.nn.Linear):
         def forward(self, x):

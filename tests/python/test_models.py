@@ -87,7 +87,7 @@ def test_which_layers_are_replaced():
     assert model["a"] is model["b"]
 
 
-@pytest.mark.parametrize("kind", ["falcon", "mamba", "longcat"])
+@pytest.mark.parametrize("kind", ["falcon", "mamba", "longcat", "rwkv"])
 def test_models_that_subclass_a_layer_or_read_its_weight(kind):
     plain = tiny_models.decoder(kind).half()
     model = nybble.convert(copy.deepcopy(plain))

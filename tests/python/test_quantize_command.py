@@ -60,6 +60,37 @@ def test_layers_that_the_format_cannot_hold_stay_as_they_are(tmp_path, capsys):
     assert (ours - theirs).norm() < 0.01 * theirs.norm()
 
 
+SIZES = {"vocab_size": 200, "hidden_size": 128, "num_hidden_layers": 1, "num_attention_heads": 4}
+ODD_MODELS = {
+    "embed in a linear layer's name": lambda: transformers.ElectraForMaskedLM(
+        transformers.ElectraConfig(embedding_size=256, intermediate_size=128, **SIZES)
+    ),
+    "layers joined in the file": lambda: transformers.NomicBertForMaskedLM(
+        transformers.NomicBertConfig(intermediate_size=128, **SIZES)
+    ),
+    "renamed layers with smaller groups": lambda: transformers.LlavaForConditionalGeneration(
+        transformers.LlavaConfig(
+            text_config=SIZES | {"intermediate_size": 160},
+            vision_config=SIZES | {"intermediate_size": 128, "image_size": 32},
+        )
+    ),
+    "experts": lambda: tiny_models.decoder("mixtral"),
+}
+
+
+@pytest.mark.parametrize("oddity", ODD_MODELS)
+@torch.no_grad()
+def test_the_result_opens_whatever_the_architecture(oddity, tmp_path):
+    plain, out = ODD_MODELS[oddity]().half(), tmp_path / "out"
+    plain.save_pretrained(tmp_path / "in")
+    assert main(["quantize", str(tmp_path / "in"), str(out)]) == 0
+    converted = nybble.from_pretrained(tmp_path / "in", "w4a16", device="cpu")
+    opened = nybble.from_pretrained(out, device="cpu")
+    torch.testing.assert_close(opened.state_dict(), converted.state_dict(), rtol=0, atol=0)
+    theirs, expected = type(plain).from_pretrained(out)(IDS).logits, opened(IDS).logits
+    assert (theirs - expected).norm() < 0.01 * expected.norm()
+
+
 def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 

@@ -32,8 +32,8 @@ class CompressedTensors:
         self._groups = [_Group(Settings(settings.file, group), settings) for group in groups]
 
     def read(self, tensors: LayerTensors) -> StoredLayer | Tensor:
-        group = max(self._groups, key=lambda group: group.claim_on(tensors.name), default=None)
-        if group is None or not group.claim_on(tensors.name):
+        group = max(self._groups, key=lambda group: group.claim_on(tensors), default=None)
+        if group is None or not group.claim_on(tensors):
             tensors.fail(
                 "weight_scale", "belongs to a layer that no entry of config_groups targets"
             )
@@ -70,14 +70,16 @@ class _Group:
         self._is_shuffled = weights.get("actorder") in ("group", "dynamic", True)
         self._activations = Settings(group.file, group.get("input_activations", default={}))
 
-    def claim_on(self, name: str) -> int:
+    def claim_on(self, layer: LayerTensors) -> int:
         """A layer's name comes before a pattern, and that before a class. 0 is no claim."""
-        if name in self._targets:
+        names = layer.name, layer.name_in_model
+        if any(name in self._targets for name in names):
             return 3
-        if any(t.startswith("re:") and re.match(t[3:], name) for t in self._targets):
+        patterns = [t.removeprefix("re:") for t in self._targets if t.startswith("re:")]
+        if any(re.match(pattern, name) for pattern in patterns for name in names):
             return 2
         classes = [t for t in self._targets if t[:1].isupper() and t.isidentifier()]
-        return int(any((t == "Embedding") == ("embed" in name) for t in classes))
+        return int(any((t == "Embedding") == layer.is_embedding for t in classes))
 
     def read(self, tensors: LayerTensors) -> StoredLayer | Tensor:
         codes = self._codes(tensors)

@@ -85,15 +85,24 @@ class TensorFiles:
 class LayerTensors:
     """The tensors of one quantized layer, checked and brought to a device as they are asked for.
 
+    `name` is the layer's in the files, and `name_in_model` what Transformers makes of that.
     `shape` is `(n, k)` as the model has it, if it has such a layer.
     """
 
     def __init__(
-        self, files: TensorFiles, name: str, shape: tuple[int, int] | None, device: torch.device
+        self,
+        files: TensorFiles,
+        name: str,
+        name_in_model: str,
+        device: torch.device,
+        shape: tuple[int, int] | None = None,
+        is_embedding: bool = False,
     ) -> None:
         self._files = files
         self.name = name
+        self.name_in_model = name_in_model
         self.shape = shape
+        self.is_embedding = is_embedding
         self._device = device
 
     def __contains__(self, suffix: str) -> bool:

@@ -87,7 +87,9 @@ class Repacker(HfQuantizer):
             if converter is None and is_replaceable(name, modules.get(name)):
                 self._hold_back(stored, name, modules[name])
             else:  # Such as an expert, which Transformers merges with the others.
-                values = self._read(LayerTensors(job.files, stored, None, job.device))[0]
+                embeds = isinstance(modules.get(name), nn.Embedding)
+                tensors = LayerTensors(job.files, stored, name, job.device, is_embedding=embeds)
+                values = self._read(tensors)[0]
                 values = values.dequantize(self._dtype) if isinstance(values, Weight) else values
                 job.state_dict[f"{stored}.weight"] = values.cpu()
                 self._unpacked.append(stored)
@@ -98,9 +100,9 @@ class Repacker(HfQuantizer):
     def _hold_back(self, stored: str, name: str, layer: Any) -> None:
         job = self.quantization_config
         n, k = matrix_of(layer).shape
-        tensors = LayerTensors(job.files, stored, (n, k), job.device)
-        layer.weight = nn.Parameter(layer.weight.new_empty(0, 0))
-        job.state_dict[f"{stored}.weight"] = torch.empty(0, 0, dtype=self._dtype, device="cpu")
+        tensors = LayerTensors(job.files, stored, name, job.device, (n, k))
+        layer.weight = nn.Parameter(layer.weight.new_empty(0, k))  # xLSTM's setup divides by k.
+        job.state_dict[f"{stored}.weight"] = torch.empty(0, k, dtype=self._dtype, device="cpu")
         bias = None
         if layer.bias is None and job.state_dict.pop(f"{stored}.bias", None) is not None:
             bias = tensors.get("bias", (n,), FLOAT_DTYPES).to(self._dtype)

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter
 
 from nybble._weight import Weight
 from nybble.checkpoints.files import read_json
@@ -67,7 +69,7 @@ def write(model: Any, folder: Path) -> None:
             size = weight.group_size and gcd(weight.group_size, weight.shape[1])
             groups.setdefault(size, _settings(weight, size))["targets"].append(name)
             model.set_submodule(name, _holder(_tensors(weight, size), layer.bias))
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, save_original_format=not _converts_tensors(model))
     finally:
         for name, layer in layers.items():
             model.set_submodule(name, layer)
@@ -84,6 +86,14 @@ def write(model: Any, folder: Path) -> None:
         "ignore": [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)],
     }
     path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+
+def _converts_tensors(model: Any) -> bool:
+    """Whether Transformers joins or splits tensors between this model and its original format.
+
+    It would do so to `weight_shape` too, and would lose unquantized experts on the way back.
+    """
+    return any(isinstance(t, WeightConverter) for t in get_model_conversion_mapping(model))
 
 
 def _settings(weight: Weight, group_size: int | None) -> dict[str, Any]:
