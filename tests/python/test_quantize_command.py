@@ -75,10 +75,12 @@ ODD_MODELS = {
         )
     ),
     "experts": lambda: tiny_models.decoder("mixtral"),
+    "a renaming that must not apply twice": lambda: tiny_models.decoder("laguna"),
 }
 
 
 @pytest.mark.parametrize("oddity", ODD_MODELS)
+@pytest.mark.filterwarnings("error:.*they are dequantized")
 @torch.no_grad()
 def test_the_result_opens_whatever_the_architecture(oddity, tmp_path):
     plain, out = ODD_MODELS[oddity]().half(), tmp_path / "out"

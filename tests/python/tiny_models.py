@@ -68,6 +68,7 @@ DECODERS = {
     "falcon": ("Falcon", {}),
     "mixtral": ("Mixtral", {"num_local_experts": 2}),
     "mamba": ("Mamba", {"time_step_rank": 64}),
+    "laguna": ("Laguna", {"num_experts": 8, "moe_intermediate_size": 32}),
     "rwkv": ("Rwkv", {"rescale_every": 1}),
     "xlstm": ("xLSTM", {"num_heads": 2}),
     "longcat": ("LongcatFlash", LONGCAT),

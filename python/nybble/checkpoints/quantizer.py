@@ -83,6 +83,8 @@ class Repacker(HfQuantizer):
             key, converter = rename_source_key(
                 f"{stored}.weight", renamings, converters, model.base_model_prefix, parameters
             )
+            if key not in parameters and f"{stored}.weight" in parameters:  # As Transformers does.
+                key, converter = f"{stored}.weight", None
             name = key.removesuffix(".weight")
             if converter is None and is_replaceable(name, modules.get(name)):
                 self._hold_back(stored, name, modules[name])
