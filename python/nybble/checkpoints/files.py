@@ -81,6 +81,9 @@ class TensorFiles:
     def fail(self, key: str, problem: str) -> NoReturn:
         raise ValueError(f"{self._files.get(key, (self.name,))[0]}: {key} {problem}") from None
 
+    def fail_shape(self, key: str, stored: torch.Size, wanted: torch.Size) -> NoReturn:
+        self.fail(key, f"has shape {list(stored)}, but config.json gives {list(wanted)}")
+
 
 class LayerTensors:
     """The tensors of one quantized layer, checked and brought to a device as they are asked for.

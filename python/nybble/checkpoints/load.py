@@ -113,7 +113,7 @@ class Checkpoint:
 
     def _check_report(self, report: Any, model: PreTrainedModel, files: TensorFiles) -> None:
         for key, stored, wanted in sorted(report["mismatched_keys"]):
-            files.fail(key, f"has shape {list(stored)}, but config.json gives {list(wanted)}")
+            files.fail_shape(key, stored, wanted)
         # A class that the config does not name may have parts that were never trained.
         if self.is_quantized or self.model_class is not transformers.AutoModel:
             hint = "" if self.is_quantized else _UNUSED_HINT

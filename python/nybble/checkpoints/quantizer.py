@@ -98,6 +98,7 @@ class Repacker(HfQuantizer):
                 bias = job.state_dict.get(f"{stored}.bias")
                 if bias is not None and not bias.any() and f"{name}.bias" not in parameters:
                     del job.state_dict[f"{stored}.bias"]
+        self._shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
 
     def _hold_back(self, stored: str, name: str, layer: Any) -> None:
         job = self.quantization_config
@@ -113,6 +114,10 @@ class Repacker(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         job = self.quantization_config
+        # With a quantizer, Transformers 5.17 takes a tensor of any shape.
+        for key, tensor in model.state_dict().items():
+            if tensor.shape != self._shapes.get(key, tensor.shape):
+                job.files.fail_shape(key, tensor.shape, self._shapes[key])
         for name, (tensors, bias) in logging.tqdm(self._layers.items(), desc="Repacking layers"):
             old = model.get_submodule(name)
             bias = old.bias if bias is None else bias
