@@ -13,9 +13,12 @@ from nybble._stack import Stack
 from nybble._weight import Weight
 
 # Mamba and LongCat multiply by the `weight` of these layers themselves, and RWKV rescales it.
+# PEFT trains and merges that of a LoRA adapter.
 _USED_DIRECTLY = re.compile(
-    r"\b(dt_proj|router\.classifier|blocks\.\d+\.(attention\.output|feed_forward\.value))$"
+    r"\b(dt_proj|router\.classifier|blocks\.\d+\.(attention\.output|feed_forward\.value)"
+    r"|lora_[AB]\.[^.]+)$"
 )
+_HOOKS = re.compile(r"_(forward|backward|is_full_backward)_.*hook")
 
 
 def moved(weight: Weight, fn: Callable[[torch.Tensor], torch.Tensor]) -> Weight:
@@ -27,10 +30,23 @@ def is_replaceable(name: str, layer: nn.Module | None) -> bool:
     """Whether a `QuantizedLinear` can stand in for the layer of this name in a model."""
     from transformers.pytorch_utils import Conv1D  # Takes seconds.
 
-    if _USED_DIRECTLY.search(name):
+    if layer is None or _USED_DIRECTLY.search(name) or has_own_forward(layer):
+        return False
+    if layer._parameters.keys() != {"weight", "bias"}:  # As after `prune` or `weight_norm`.
         return False
     # Other subclasses may compute something else.
     return type(layer) in (nn.Linear, Conv1D) or type(layer).__name__ == "FalconLinear"
+
+
+def has_own_forward(layer: nn.Module) -> bool:
+    # With a `device_map`, Accelerate gives every layer one that only moves tensors.
+    only_moves = type(getattr(layer, "_hf_hook", None)).__name__ == "AlignDevicesHook"
+    return "forward" in vars(layer) and not only_moves
+
+
+def share_hooks(old: nn.Module, new: nn.Module) -> None:
+    """Gives `new` the very tables of `old`, so that the hooks' handles still remove them."""
+    vars(new).update({name: table for name, table in vars(old).items() if _HOOKS.match(name)})
 
 
 def matrix_of(layer: nn.Module) -> torch.Tensor:

@@ -17,8 +17,8 @@ from nybble._quantize import quantize_to
 from nybble._schemes import FLOAT_DTYPES, GroupSize, Scheme
 from nybble.decoding import family
 from nybble.decoding.generate import Generate
-from nybble.layers import QuantizedLinear, is_replaceable, matrix_of
-from nybble.parallel import Split, is_split, join_ranks
+from nybble.layers import QuantizedLinear, is_replaceable, matrix_of, share_hooks
+from nybble.parallel import Split, is_split, join_ranks, refuse_hooks
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -39,10 +39,11 @@ def convert(
     """Replaces the model's `nn.Linear` and `Conv1D` layers in place, and returns the model.
 
     These stay as they are: the output head, layers that share a weight or that Transformers keeps
-    in float32, layers too small to shrink, subclasses other than Falcon's, and those in a module
-    named in `skip`. With `device`, the model moves there, and never needs room there for its
-    unquantized weights. If a layer cannot be quantized, the model is left unchanged. With
-    `tensor_parallel`, under `torchrun`, each process keeps its share of each layer.
+    in float32, layers too small to shrink or that may compute more than a product, and those in a
+    module named in `skip`. Hooks pass to the new layers. With `device`, the model moves there, and
+    never needs room there for its unquantized weights. If a layer cannot be quantized, the model
+    is left unchanged. With `tensor_parallel`, under `torchrun`, each process keeps its share of
+    each layer.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
@@ -52,6 +53,7 @@ def convert(
     target, split = None if device is None else resolve_device(device), None
     if tensor_parallel:
         target, split = join_ranks(device), Split(getattr(model, "config", None))
+        refuse_hooks(model)
     place = _keep_whole if split is None else split.layer
     layers = _layers_to_replace(model, scheme, [skip] if isinstance(skip, str) else skip)
     if not layers:
@@ -64,6 +66,7 @@ def convert(
     for name, layer in layers.items():
         model.set_submodule(name, replacements[layer])
     del layer, layers, replacements  # Frees the old weights before layers are stacked.
+    _leave_fast_paths(model)
     return _finish(model, split, target)
 
 
@@ -158,4 +161,15 @@ def _quantize_layer(
     except (ValueError, RuntimeError) as error:
         raise type(error)(f"layer {name}: {error}") from None
     bias = None if layer.bias is None else layer.get_parameter("bias")
-    return QuantizedLinear(weight, bias, transposed=not isinstance(layer, nn.Linear))
+    quantized = QuantizedLinear(weight, bias, transposed=not isinstance(layer, nn.Linear))
+    share_hooks(layer, quantized)
+    return quantized.train(layer.training)
+
+
+def _leave_fast_paths(model: nn.Module) -> None:
+    """torch's encoder would bypass its layers, and take their `weight` for a tensor."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoderLayer):
+            module.activation_relu_or_gelu = 0
+        elif isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False

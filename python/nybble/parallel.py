@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from nybble._native import DeviceLike, resolve_device
-from nybble.layers import QuantizedLinear, dense_layer
+from nybble.layers import QuantizedLinear, dense_layer, has_own_forward
 
 _MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 _BY_OUTPUTS = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
@@ -31,6 +31,16 @@ def join_ranks(device: DeviceLike | None) -> torch.device:
 
 def is_split(model: nn.Module) -> bool:
     return bool(getattr(model, "_is_split_over_ranks", False))
+
+
+def refuse_hooks(model: nn.Module) -> None:
+    """A hook on a layer that is cut would see only a share of its input or of its result."""
+    for name, layer in model.named_modules():
+        is_cut = name.rpartition(".")[2] in _BY_OUTPUTS + _BY_INPUTS
+        if is_cut and (layer._forward_pre_hooks or layer._forward_hooks or has_own_forward(layer)):
+            raise ValueError(
+                f"tensor_parallel is True, but {name} has a hook, or a forward of its own"
+            )
 
 
 def share_random_state(device: torch.device) -> None:

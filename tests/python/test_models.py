@@ -5,6 +5,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import nybble
 import tiny_models
@@ -82,6 +83,7 @@ def test_which_layers_are_replaced():
     layers = {"a": shared, "b": shared, "tied": tied, "embedding": embedding}
     layers |= {"tiny": nn.Linear(128, 1), "attention": nn.MultiheadAttention(128, 2)}
     layers |= {name: nn.Sequential(nn.Linear(128, 128)) for name in ("up", "upper")}
+    layers |= {f"lora_{side}": nn.ModuleDict({"default": nn.Linear(128, 128)}) for side in "AB"}
     model = nybble.convert(nn.ModuleDict(layers), skip=["up"])
     assert list(quantized_layers(model)) == ["a", "upper.0"]
     assert model["a"] is model["b"]
@@ -95,6 +97,58 @@ def test_models_that_subclass_a_layer_or_read_its_weight(kind):
     plain.load_state_dict(model.state_dict())
     exact = logits(plain.float())
     assert (logits(model) - exact).norm() < 0.01 * exact.norm()
+
+
+def double_the_forward(layer):
+    layer.forward = lambda x: 2 * nn.Linear.forward(layer, x)
+
+
+@pytest.mark.parametrize(
+    ("change", "replaced"),
+    [
+        (lambda layer: layer.register_forward_hook(lambda _, _x, y: 2 * y), True),
+        (lambda layer: layer.register_forward_pre_hook(lambda _, x: 2 * x[0]), True),
+        (lambda layer: layer.register_forward_hook(lambda *a: 2 * a[3], with_kwargs=True), True),
+        (lambda layer: layer.register_full_backward_hook(lambda _, g, _g: (2 * g[0],)), True),
+        (double_the_forward, False),
+        (lambda layer: prune.l1_unstructured(layer, "weight", 0.5), False),
+        (lambda layer: prune.l1_unstructured(layer, "bias", 0.5), False),
+        (nn.utils.parametrizations.weight_norm, False),
+    ],
+)
+def test_what_was_added_to_a_layer_still_acts(change, replaced):
+    model = nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 128))
+    x = torch.randn(4, 128, requires_grad=True)
+
+    def results():
+        y = model(x)
+        return y, *torch.autograd.grad(y.sum(), x)
+
+    change(model[0])
+    before = results()
+    nybble.convert(model, "w8a16")
+    assert list(quantized_layers(model)) == ["0"] * replaced + ["1"]
+    for now, exact in zip(results(), before, strict=True):
+        assert (now - exact).norm() < 0.02 * exact.norm()
+
+
+def test_a_hook_from_before_is_called_until_it_is_removed():
+    model, calls = tiny_models.decoder().half(), []
+    with model.model.layers[0].mlp.up_proj.register_forward_hook(lambda *_: calls.append(1)):
+        nybble.convert(model).generate(TOKENS, min_new_tokens=3, max_new_tokens=3)
+    logits(model)
+    assert len(calls) == 3
+
+
+@torch.no_grad()
+def test_the_encoder_of_torch():
+    layer = nn.TransformerEncoderLayer(128, 4, 256, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 2).eval(), torch.randn(2, 9, 128)
+    padding = torch.arange(9) >= torch.tensor([[5], [9]])
+    exact = torch.cat([model(x[0, :5]), model(x[1])])
+    y = nybble.convert(model, "w8a16")(x, src_key_padding_mask=padding)
+    assert len(quantized_layers(model)) == 4
+    assert (y[~padding] - exact).norm() < 0.01 * exact.norm()
 
 
 def test_a_bad_layer_leaves_the_model_unchanged():

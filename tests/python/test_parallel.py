@@ -84,4 +84,8 @@ if __name__ == "__main__":
     split = nybble.convert(tiny_models.decoder(), device="cpu", tensor_parallel=True)
     with pytest.raises(RuntimeError, match="has no gradients"):
         split(IDS).logits.sum().backward()
+    hooked = tiny_models.decoder()
+    hooked.model.layers[1].mlp.up_proj.register_forward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.up_proj has a hook"):
+        nybble.convert(hooked, device="cpu", tensor_parallel=True)
     torch.distributed.destroy_process_group()
