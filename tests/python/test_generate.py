@@ -227,6 +227,28 @@ def test_hooks_and_foreign_modules_are_not_bypassed():
         model.generate(ids, max_new_tokens=3, fused=True)
 
 
+def test_patches_outside_the_model_are_not_bypassed(monkeypatch):
+    model, ids = converted("cpu"), torch.tensor([[5, 6, 7]])
+    plain = model.generate(ids, max_new_tokens=8, fused=True)
+
+    def assert_acts(reason):
+        assert not torch.equal(model.generate(ids, max_new_tokens=8), plain)
+        with pytest.raises(ValueError, match=reason):
+            model.generate(ids, max_new_tokens=8, fused=True)
+
+    def negate_logits(module, _args, result):
+        return -result if module is model.lm_head else None
+
+    with torch.nn.modules.module.register_module_forward_hook(negate_logits):
+        assert_acts("a hook is registered for all modules")
+    with monkeypatch.context() as patch:
+        patch.setattr(type(model.model.layers[0].mlp), "forward", lambda _, x: -x)
+        assert_acts(r"layers\.0\.mlp has a hook, or a forward of its own")
+    transformers.AttentionInterface.register("idle", lambda _, q, *_a, **_k: (0 * q, None))
+    model.set_attn_implementation("idle")
+    assert_acts("its attention, 'idle', is not")
+
+
 def test_changed_weights_reach_the_next_call(device, monkeypatch):
     monkeypatch.setattr(session, "_KEPT_SHARE", 1000)
     model, given = converted(device, "biased"), prompts(device)

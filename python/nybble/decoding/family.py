@@ -100,6 +100,7 @@ def check_fusable(model: Any, length: int) -> None:
             raise NotFusedError(f"{name or 'the model'} {fault}")
 
     attention, config = model.model.layers[0].self_attn, model.config
+    _check_registries(config)
     if attention.head_dim % 8 or attention.head_dim > _MAX_HEAD_SIZE:
         raise NotFusedError(f"heads have size {attention.head_dim}, not a multiple of 8 up to 256")
     if model.training and (attention.attention_dropout or getattr(config, "resid_pdrop", 0)):
@@ -126,6 +127,20 @@ def _check_rope(config: Any, rope: dict[str, Any], length: int) -> None:
             raise NotFusedError(f"its RoPE, {kind!r}, changes after {limit} tokens")
 
 
+def _check_registries(config: Any) -> None:
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS  # Takes seconds.
+
+    name, hooks = config._attn_implementation, nn.modules.module
+    if name in ALL_ATTENTION_FUNCTIONS and _is_foreign(ALL_ATTENTION_FUNCTIONS[name]):
+        raise NotFusedError(f"its attention, {name!r}, is not one of Transformers' own")
+    if hooks._global_forward_pre_hooks or hooks._global_forward_hooks:
+        raise NotFusedError("a hook is registered for all modules")
+
+
+def _is_foreign(function: object) -> bool:
+    return not str(getattr(function, "__module__", "")).startswith(_PACKAGES)
+
+
 @cache
 def _is_known(kind: type) -> bool:
     return kind.__name__ in _MODULES and kind.__module__.startswith(_PACKAGES)
@@ -135,13 +150,11 @@ def _fault_of(module: nn.Module, form: tuple[torch.dtype, torch.device]) -> str 
     kind: type = type(module)
     if not _is_known(kind):
         return f"is a {kind.__name__}"
-    extras = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
     # Transformers itself may give a module a kernel from the hub, which computes the same.
-    if "forward" in vars(module) and not hasattr(kind, "kernel_layer_name"):
-        extras.append(module.forward)
-    for extra in extras:
-        if not str(getattr(extra, "__module__", "")).startswith(_PACKAGES):
-            return "has a hook, or a forward of its own"
+    forward = (type(module) if hasattr(kind, "kernel_layer_name") else module).forward
+    hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
+    if _is_foreign(forward) or (hooks and any(map(_is_foreign, hooks))):
+        return "has a hook, or a forward of its own"
     suits = True
     for parameter in module._parameters.values():
         suits &= parameter is None or (parameter.dtype, parameter.device) == form
