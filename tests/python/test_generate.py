@@ -259,6 +259,13 @@ def test_changed_weights_reach_the_next_call(device, monkeypatch):
     assert_greedy(model, given, model.generate(**given, max_new_tokens=9, fused=True))
 
 
+def test_the_default_device_does_not_matter(device):
+    model, given = converted(device), prompts(device) | {"max_new_tokens": 5, "fused": True}
+    text = model.generate(**given, repetition_penalty=1.2)
+    with torch.device("meta" if device.type == "cpu" else device):
+        assert torch.equal(model.generate(**given, repetition_penalty=1.2), text)
+
+
 def test_stacked_layers_stay_apart_outside_their_parent():
     attention = converted("cpu").model.layers[0].self_attn
     x = torch.randn(2, 128).half()

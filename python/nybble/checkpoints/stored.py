@@ -104,5 +104,5 @@ def _in_known_groups(codes: Codes) -> Codes:
         return codes
     if codes.g_idx is None and gcd(size, 128) in GROUP_SIZES:
         return codes.in_groups_of(gcd(size, 128))
-    g_idx = torch.arange(k) // size if codes.g_idx is None else codes.g_idx
+    g_idx = torch.arange(k, device="cpu") // size if codes.g_idx is None else codes.g_idx
     return codes._replace(group_size=128, g_idx=g_idx)

@@ -55,9 +55,8 @@ class KvCache:
         if widens:
             self.table = self.table.new_empty(len(lengths), width)
             self.slots = self.table.new_empty(len(lengths), width * PAGE_SIZE)
-        self.table.copy_(
-            torch.tensor([pages + [0] * (width - len(pages)) for pages in self._pages])
-        )
+        rows = [pages + [0] * (width - len(pages)) for pages in self._pages]
+        self.table.copy_(torch.tensor(rows, device="cpu"))
         offsets = torch.arange(PAGE_SIZE, device=self.form.device)
         self.slots.copy_((self.table[..., None] * PAGE_SIZE + offsets).flatten(1))
         return grows or widens

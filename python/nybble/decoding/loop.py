@@ -37,7 +37,7 @@ class FusedLoop:
         pads = config.eos_token_id is not None
         pad = int(config._pad_token_tensor) if pads else 0
 
-        is_done = torch.zeros(len(text), dtype=torch.bool)
+        is_done = torch.zeros(len(text), dtype=torch.bool, device="cpu")
         with open_session(model, len(text), count - 1, self._kv_dtype) as session:
             logits = session.prefill(prompts)
             if self._streamer is not None:
@@ -81,7 +81,10 @@ def _without_padding(text: Tensor, mask: Tensor | None) -> list[Tensor]:
 def _new_tokens(session: Session, sampler: Sampler, logits: Tensor, count: int) -> Iterator[Tensor]:
     """Each step's tokens on the CPU, from the prompts' logits on."""
     on_gpu = logits.is_cuda
-    copies = [torch.empty(len(logits), dtype=torch.int32, pin_memory=on_gpu) for _ in range(2)]
+    copies = [
+        torch.empty(len(logits), dtype=torch.int32, device="cpu", pin_memory=on_gpu)
+        for _ in range(2)
+    ]
     events = [torch.cuda.Event() for _ in range(2 * on_gpu)]
     seen = 0
     for step in range(count):

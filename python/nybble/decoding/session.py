@@ -67,7 +67,7 @@ class Session:
         self._lengths = [len(prompt) for prompt in prompts]
         self._cache.clear()
         self._reserve(_SPARE_TOKENS)
-        starts = torch.tensor(list(accumulate(self._lengths, initial=0)))
+        starts = torch.tensor(list(accumulate(self._lengths, initial=0)), device="cpu")
         passes = [
             self._run_prompts(ids[first : first + _PASS_TOKENS], starts - first, every_position)
             for first in range(0, len(ids), _PASS_TOKENS)
@@ -108,8 +108,8 @@ class Session:
             buffers.graph = graph
         longest = max(self._lengths) + self._spare
         buffers.rotations[:, :longest] = self._decoder.rotations(longest)
-        lengths = torch.tensor(self._lengths)
-        places = torch.arange(len(lengths)) * room + lengths - 1
+        lengths = torch.tensor(self._lengths, device="cpu")
+        places = torch.arange(len(lengths), device="cpu") * room + lengths - 1
         buffers.counters.copy_(torch.stack([lengths - 1, lengths, places]))
 
     def _run_step(self) -> Tensor:
@@ -121,7 +121,7 @@ class Session:
         q_starts = starts.clamp(0, len(ids))
         counts = q_starts.diff()
         sequences = torch.repeat_interleave(counts)
-        positions = torch.arange(len(ids)) - starts[sequences]
+        positions = torch.arange(len(ids), device="cpu") - starts[sequences]
         places = sequences * self._cache.slots.shape[1] + positions
         lengths = (q_starts[1:] - starts[:-1]) * (counts > 0)
         last = starts[1:][(starts[1:] > 0) & (starts[1:] <= len(ids))] - 1
