@@ -70,3 +70,24 @@ def repeated(*shape):
 def test_a_size_past_its_limit_is_refused(call, limit):
     with pytest.raises(BAD_ARGUMENT, match=rf"\b{limit}\b"):
         call()
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", ["to_sparse", "to_sparse_csr", "to_mkldnn"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda _, odd: nybble.quantize(odd),
+        lambda x, odd: nybble.linear(odd, nybble.quantize(x)),
+        lambda x, odd: nybble.linear(x, odd),
+        lambda x, odd: nybble.linear(x, x, residual=odd),
+        lambda x, odd: nybble.linear(x, x, out=odd),
+        lambda x, odd: nybble.rms_norm(odd, x[0]),
+        lambda _, odd: nybble.quantize_activations(odd),
+        lambda _, odd: nybble.sample(odd),
+    ],
+)
+def test_a_tensor_without_strides_is_refused(call, layout):
+    x = torch.randn(32, 32, dtype=torch.bfloat16)
+    with pytest.raises(BAD_ARGUMENT, match=r"torch\.strided"):
+        call(x, getattr(x, layout)())

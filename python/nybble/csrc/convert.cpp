@@ -43,6 +43,16 @@ DType dtype_of(const char* name, const Tensor& tensor) {
        ", but nybble takes only float16, bfloat16, float32, float8_e4m3fn, int32, int8 and uint8");
 }
 
+// In other layouts, torch has no pointer to the values, or one to something else.
+void* values_of(const Tensor& tensor) {
+  int32_t layout = 0;
+  check_torch(aoti_torch_get_layout(tensor.get(), &layout), "reading a layout");
+  if (layout != aoti_torch_layout_strided()) {
+    fail("a tensor's layout is not torch.strided: pass its to_dense()");
+  }
+  return tensor.data_ptr();
+}
+
 Device device_of(const char* name, const Tensor& tensor) {
   if (tensor.is_cuda()) return Device::cuda(tensor.get_device_index());
   if (!tensor.is_cpu()) fail(name, " must be on the CPU or a CUDA device");
@@ -89,7 +99,7 @@ Weight to_weight(const Tensor& packed, const SpecFields& fields) {
 }
 
 MutableTensorView shapeless_view(const char* name, const Tensor& tensor) {
-  return {.data = tensor.data_ptr(),
+  return {.data = values_of(tensor),
           .dtype = dtype_of(name, tensor),
           .device = device_of(name, tensor)};
 }
@@ -130,7 +140,7 @@ std::optional<MutableTensorView> to_rows(const char* name, const Tensor& tensor)
 
 Tensor aligned(const Tensor& tensor) {
   const bool is_aligned =
-      reinterpret_cast<uintptr_t>(tensor.data_ptr()) % tensor.element_size() == 0;
+      reinterpret_cast<uintptr_t>(values_of(tensor)) % tensor.element_size() == 0;
   return is_aligned ? tensor : torch::stable::clone(tensor);
 }
 
@@ -139,7 +149,7 @@ Tensor with_aligned_heads(const Tensor& tensor) {
   const auto sizes = tensor.sizes();
   const auto strides = tensor.strides();
   bool suits =
-      reinterpret_cast<uintptr_t>(tensor.data_ptr()) % (kValues * tensor.element_size()) == 0;
+      reinterpret_cast<uintptr_t>(values_of(tensor)) % (kValues * tensor.element_size()) == 0;
   for (size_t dim = 0; dim < sizes.size(); ++dim) {
     const bool is_last = dim + 1 == sizes.size();
     suits =
