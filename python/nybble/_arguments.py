@@ -15,7 +15,7 @@ def check_tensor(name: str, value: object, dims: int | None = None) -> torch.Ten
         raise ValueError(f"{name} has shape {list(value.shape)}, but must have {dims} dimensions")
     if not (value.is_cuda or value.is_cpu):
         raise ValueError(f"{name} is on {value.device}, but must be on the CPU or a CUDA device")
-    if value.layout is not torch.strided:
+    if value.layout != torch.strided:
         raise ValueError(f"{name} has the layout {value.layout}, but must have torch.strided")
     return value
 
