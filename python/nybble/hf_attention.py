@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from nybble._attention import attention
+from nybble._derivatives import is_forward_mode
 from nybble._schemes import DTYPES
 
 NAME = "nybble"
@@ -17,7 +18,7 @@ _OTHER_TERMS = ("dropout", "softcap", "s_aux", "position_bias", "head_mask", "ou
 def attend(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    """Leaves to torch what has a mask, a gradient or a further term in its scores."""
+    """Leaves to torch what has a mask, a derivative or a further term in its scores."""
     d, dv = q.shape[-1], v.shape[-1]
     suits = (
         attention_mask is None
@@ -29,6 +30,7 @@ def attend(
         and not (
             torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
         )
+        and not is_forward_mode()
         and not any(isinstance(term, Tensor) or term for term in map(kwargs.get, _OTHER_TERMS))
     )
     if not suits:

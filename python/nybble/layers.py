@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from nybble._derivatives import with_derivatives
 from nybble._linear import linear
 from nybble._quantize import quantize_to
 from nybble._stack import Stack
@@ -63,36 +64,6 @@ def dense_layer(weight: torch.Tensor, bias: torch.Tensor | None) -> nn.Linear:
     return layer
 
 
-class _WithGradients(torch.autograd.Function):
-    """`linear` has no gradients. Without these, a model's would miss all that passes its layers."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: torch.Tensor, weight: Weight, bias: torch.Tensor | None, x_scale: float | None
-    ) -> torch.Tensor:
-        ctx.weight = weight
-        return _product(x, weight, bias, x_scale)
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        of_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[2] else None
-        return grad @ ctx.weight.dequantize(grad.dtype), None, of_bias, None
-
-
-def _product(
-    x: torch.Tensor, weight: Weight, bias: torch.Tensor | None, x_scale: float | None
-) -> torch.Tensor:
-    dtype = weight.dtype
-    if weight._spec.inputs:
-        out_dtype = None if x.dtype == dtype else x.dtype
-        return linear(x, weight, bias, x_scale=x_scale, out_dtype=out_dtype)
-    if bias is not None and bias.dtype != dtype:
-        bias = bias.to(dtype)
-    if x.dtype == dtype or not x.is_floating_point():
-        return linear(x, weight, bias)
-    return linear(x.to(dtype), weight, bias).to(x.dtype)
-
-
 class QuantizedLinear(nn.Module):
     """`nn.Linear` on a `Weight`. The result has the dtype of the input.
 
@@ -136,19 +107,25 @@ class QuantizedLinear(nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         stack = self._source
         if isinstance(stack, Weight):
-            return self._multiply(x, stack, self.bias)
+            return with_derivatives(self._multiply, x, stack, self.bias)
         shared = stack.shared
         if shared is None or shared[0] is not x:
-            shared = x, self._multiply(x, stack.weight, None)
+            shared = x, with_derivatives(self._multiply, x, stack.weight, None)
             if stack.is_sharing:
                 stack.shared = shared
         y = stack.columns(shared[1], self._place)
         return y.contiguous() if self.bias is None else y + self.bias.to(y.dtype)
 
     def _multiply(self, x: torch.Tensor, weight: Weight, bias: torch.Tensor | None) -> torch.Tensor:
-        needs_gradients = x.requires_grad or (bias is not None and bias.requires_grad)
-        product = _WithGradients.apply if needs_gradients else _product
-        return product(x, weight, bias, self.x_scale)
+        dtype = weight.dtype
+        if weight._spec.inputs:
+            out_dtype = None if x.dtype == dtype else x.dtype
+            return linear(x, weight, bias, x_scale=self.x_scale, out_dtype=out_dtype)
+        if bias is not None and bias.dtype != dtype:
+            bias = bias.to(dtype)
+        if x.dtype == dtype or not x.is_floating_point():
+            return linear(x, weight, bias)
+        return linear(x.to(dtype), weight, bias).to(x.dtype)
 
     def extra_repr(self) -> str:
         part = "" if self.stored is self._source else f"{self.out_features} rows of "

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from nybble._derivatives import is_forward_mode
 from nybble._native import DeviceLike, resolve_device
 from nybble.layers import QuantizedLinear, dense_layer, has_own_forward
 
@@ -105,6 +106,8 @@ class Split:
 
 
 def _add_up(_layer: nn.Module, _args: object, result: Tensor) -> None:
+    if is_forward_mode():
+        _refuse_gradient(result)
     dist.all_reduce(result.detach())
     if result.requires_grad:
         result.register_hook(_refuse_gradient)

@@ -5,6 +5,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import prune
 
 import nybble
@@ -54,6 +55,39 @@ def test_gradients_pass_through_the_layers(device, make_model):
     for name, parameter in model.named_parameters():
         exact = plain.get_parameter(name).grad
         assert (parameter.grad - exact).norm() <= 0.01 * exact.norm(), name
+
+
+def test_tangents_pass_through_the_layers(device, make_model):
+    # The rest stays in float32, since torch's own tangents for GPT-2 are NaN in float16.
+    model = nybble.convert(make_model().to(device))
+    plain = make_model().to(device, torch.float64)
+    plain.load_state_dict(model.state_dict())
+    directions = {name: p.std() * torch.randn_like(p) for name, p in model.named_parameters()}
+
+    def tangent(each):
+        def run(parameters):
+            return torch.func.functional_call(each, parameters, TOKENS.to(device)).logits
+
+        own = {name: each.get_parameter(name).detach() for name in directions}
+        steps = {name: step.to(each.dtype) for name, step in directions.items()}
+        with sdpa_kernel(SDPBackend.MATH):
+            return torch.func.jvp(run, (own,), (steps,))[1]
+
+    exact = tangent(plain)
+    assert (tangent(model) - exact).norm() <= 0.01 * exact.norm()
+
+
+@pytest.mark.parametrize("scheme", ["w4a16", "w8a8"])
+@pytest.mark.parametrize("jacobian", [torch.func.jacfwd, torch.func.jacrev])
+def test_a_layers_jacobians_are_its_weight_and_the_identity(device, scheme, jacobian):
+    layer = nybble.convert(nn.Sequential(nn.Linear(128, 64)), scheme, device=device)[0]
+    operands = torch.randn(128, device=device), layer.bias.detach()
+
+    def run(x, bias):
+        return torch.func.functional_call(layer, {"bias": bias}, x)
+
+    assert torch.equal(jacobian(run, 0)(*operands), layer.weight.dequantize(torch.float32))
+    assert torch.equal(jacobian(run, 1)(*operands).float(), torch.eye(64, device=device))
 
 
 def test_a_float32_model_stays_float32(make_model):

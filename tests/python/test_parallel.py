@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import nybble
 import tiny_models
@@ -84,6 +85,8 @@ if __name__ == "__main__":
     split = nybble.convert(tiny_models.decoder(), device="cpu", tensor_parallel=True)
     with pytest.raises(RuntimeError, match="has no gradients"):
         split(IDS).logits.sum().backward()
+    with pytest.raises(RuntimeError, match="has no gradients"), forward_ad.dual_level():
+        split(IDS)
     hooked = tiny_models.decoder()
     hooked.model.layers[1].mlp.up_proj.register_forward_hook(lambda *_: None)
     with pytest.raises(ValueError, match=r"layers\.1\.mlp\.up_proj has a hook"):

@@ -1,0 +1,54 @@
+"""A layer's product under autograd.
+
+`linear` has no derivatives. Without these, a model's would miss all that passes its layers.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from nybble._weight import Weight
+
+Product = Callable[[Tensor, Weight, Tensor | None], Tensor]
+
+
+def is_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def with_derivatives(product: Product, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    if is_forward_mode():
+        return _WithTangents.apply(product, x, weight, bias)  # type: ignore[no-any-return]
+    if x.requires_grad or (bias is not None and bias.requires_grad):
+        return _WithGradients.apply(product, x, weight, bias)  # type: ignore[no-any-return]
+    return product(x, weight, bias)
+
+
+class _WithGradients(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(product: Product, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+        return product(x, weight, bias)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.weight = inputs[2]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        of_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[3] else None
+        return None, grad @ ctx.weight.dequantize(grad.dtype), None, of_bias
+
+
+class _WithTangents(_WithGradients):
+    """A class of its own, since torch.compile cannot trace one that has `jvp`."""
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        _, of_x, _, of_bias = tangents
+        of_bias = None if of_bias is None else of_bias.to(of_x.dtype)
+        return torch.nn.functional.linear(of_x, ctx.weight.dequantize(of_x.dtype), of_bias)
