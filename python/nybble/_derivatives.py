@@ -20,23 +20,21 @@ def is_forward_mode() -> bool:
 
 
 def with_derivatives(product: Product, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-    if is_forward_mode():
+    needs_gradient = x.requires_grad or (bias is not None and bias.requires_grad)
+    if is_forward_mode() or (needs_gradient and torch._C._are_functorch_transforms_active()):
         return _WithTangents.apply(product, x, weight, bias)  # type: ignore[no-any-return]
-    if x.requires_grad or (bias is not None and bias.requires_grad):
+    if needs_gradient:
         return _WithGradients.apply(product, x, weight, bias)  # type: ignore[no-any-return]
     return product(x, weight, bias)
 
 
 class _WithGradients(torch.autograd.Function):
-    generate_vmap_rule = True
-
     @staticmethod
-    def forward(product: Product, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, product: Product, x: Tensor, weight: Weight, bias: Tensor | None
+    ) -> Tensor:
+        ctx.weight = weight
         return product(x, weight, bias)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.weight = inputs[2]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -45,7 +43,20 @@ class _WithGradients(torch.autograd.Function):
 
 
 class _WithTangents(_WithGradients):
-    """A class of its own, since torch.compile cannot trace one that has `jvp`."""
+    """For forward mode and torch.func.
+
+    It is apart because torch.compile cannot trace `jvp`, and `setup_context` slows each call.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(product: Product, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:  # type: ignore[override]
+        return product(x, weight, bias)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.weight = inputs[2]
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
