@@ -19,13 +19,20 @@ def is_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def needs_derivative(*inputs: Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in inputs:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return is_forward_mode()
+
+
 def with_derivatives(product: Product, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-    needs_gradient = x.requires_grad or (bias is not None and bias.requires_grad)
-    if is_forward_mode() or (needs_gradient and torch._C._are_functorch_transforms_active()):
+    if not needs_derivative(x, bias):
+        return product(x, weight, bias)
+    if is_forward_mode() or torch._C._are_functorch_transforms_active():
         return _WithTangents.apply(product, x, weight, bias)  # type: ignore[no-any-return]
-    if needs_gradient:
-        return _WithGradients.apply(product, x, weight, bias)  # type: ignore[no-any-return]
-    return product(x, weight, bias)
+    return _WithGradients.apply(product, x, weight, bias)  # type: ignore[no-any-return]
 
 
 class _WithGradients(torch.autograd.Function):

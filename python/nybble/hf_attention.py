@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from nybble._attention import attention
-from nybble._derivatives import is_forward_mode
+from nybble._derivatives import needs_derivative
 from nybble._schemes import DTYPES
 
 NAME = "nybble"
@@ -27,10 +26,7 @@ def attend(
         and q.dtype == k.dtype == v.dtype
         and d % 8 == dv % 8 == 0
         and dv <= d <= 256
-        and not (
-            torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
-        )
-        and not is_forward_mode()
+        and not needs_derivative(q, k, v)
         and not any(isinstance(term, Tensor) or term for term in map(kwargs.get, _OTHER_TERMS))
     )
     if not suits:
