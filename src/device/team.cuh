@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/team.h"
+#include "device/warp.cuh"
 #include "ptx/sync.cuh"
 #include "runtime/launch.cuh"
 
@@ -18,25 +19,17 @@ class ThreadTeam {
 
   template <class Value, class Combine>
   __device__ Value reduce(Value value, const Combine& combine) const {
-    value = over_lanes(value, min(size_, 32), combine);
+    const unsigned members = size_ >= 32 ? ~0U : ((1U << size_) - 1) << (threadIdx.x % 32 & -size_);
+    value = warp_reduce(value, combine, min(size_, 32), members);
     if (size_ <= 32) return value;
     Value* exchange = reinterpret_cast<Value*>(exchange_);
     __syncthreads();
     if (threadIdx.x % 32 == 0) exchange[threadIdx.x / 32] = value;
     __syncthreads();
-    return over_lanes(exchange[threadIdx.x & (size_ / 32 - 1)], size_ / 32, combine);
+    return warp_reduce(exchange[threadIdx.x & (size_ / 32 - 1)], combine, size_ / 32);
   }
 
  private:
-  template <class Value, class Combine>
-  __device__ Value over_lanes(Value value, int lanes, const Combine& combine) const {
-    const unsigned members = size_ >= 32 ? ~0U : ((1U << size_) - 1) << (threadIdx.x % 32 & -size_);
-#pragma unroll 1
-    for (int distance = lanes / 2; distance > 0; distance /= 2)
-      value = combine(value, __shfl_xor_sync(members, value, distance));
-    return value;
-  }
-
   int size_;
   uint64_t* exchange_;
 };

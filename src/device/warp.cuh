@@ -1,4 +1,4 @@
-// Exchanges between the lanes of a whole warp.
+// Exchanges between the lanes of a warp: all of them, unless `members` has fewer.
 #pragma once
 
 #include <cstdint>
@@ -7,22 +7,22 @@
 namespace nybble {
 
 template <class Value>
-__device__ __forceinline__ Value from_lane(Value value, int lane) {
+__device__ __forceinline__ Value from_lane(Value value, int lane, unsigned members = ~0U) {
   uint32_t words[sizeof(Value) / 4];
   static_assert(sizeof(words) == sizeof(Value));
   memcpy(words, &value, sizeof(Value));
 #pragma unroll
-  for (uint32_t& word : words) word = __shfl_sync(~0U, word, lane);
+  for (uint32_t& word : words) word = __shfl_sync(members, word, lane);
   memcpy(&value, words, sizeof(Value));
   return value;
 }
 
-/// Gives each lane the same result, if `combine` is commutative.
+/// Gives each run of so many lanes the same result, if `combine` is commutative.
 template <class Value, class Combine>
-__device__ __forceinline__ Value warp_reduce(Value value, const Combine& combine) {
-#pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2)
-    value = combine(value, from_lane(value, threadIdx.x ^ distance));
+__device__ __forceinline__ Value warp_reduce(Value value, const Combine& combine, int lanes = 32,
+                                             unsigned members = ~0U) {
+  for (int distance = lanes / 2; distance > 0; distance /= 2)
+    value = combine(value, from_lane(value, threadIdx.x ^ distance, members));
   return value;
 }
 

@@ -48,7 +48,7 @@ void BatchCost::fit_8_bits(float busy_share, bool has_long_epilogue) {
   const float warpgroup_pairs = real(patch.tiles()) / 8;
   const float pace = scheme == Scheme::kSparse ? 0.64F
                      : scheme == Scheme::kFp8  ? 1.05F
-                     : scheme == Scheme::kW4A8 ? 1.49F
+                     : scheme == Scheme::kW4A8 ? 1.02F + 0.47F * real(layout_.block_groups)
                                                : 1;
   const float products = warpgroup_pairs * real(4 * patch.tokens) * pace;
   const float latency = 315 + (scheme == Scheme::kW4A8 ? 243 * warpgroup_pairs : 0);

@@ -152,10 +152,8 @@ struct BatchPlan {
 
   NYBBLE_HD bool inboxes_cover_ring() const { return inboxes.data == ring.data; }
 
-  /// What one copy of x moves.
-  Slabs x_box() const {
-    return {slabs.rows / (choice.sharing == Sharing::kX ? 2 : 1), slabs.count};
-  }
+  /// The blocks that each copy a part of a slot's x.
+  int x_sharers() const { return choice.sharing == Sharing::kX ? 2 : 1; }
 
   void prepare();
   void print(std::ostream& stream) const;

@@ -121,18 +121,19 @@ class BlockProduct : public HalfProduct<T, kTokenTiles_> {
 /// tokens.
 template <class T, class Function>
 void dispatch_product(const Layout& layout, int tokens, const Function& function) {
-  if constexpr (std::is_same_v<T, AnyFormat>) {
-    dispatch_byte_product(layout, tokens, function);
-  } else {
-    dispatch<4, 8>(layout.bits, [&](auto bits) {
-      dispatch<1, 2, 4>(layout.block_groups, [&](auto groups) {
-        dispatch<1, 2>(ceil_div(tokens, kMmaTokens), [&](auto token_tiles) {
-          function.template operator()<BlockProduct<
-              T, decltype(bits)::value, decltype(groups)::value, decltype(token_tiles)::value>>();
+  dispatch<1, 2>(ceil_div(tokens, kMmaTokens), [&](auto token_tiles) {
+    constexpr int kTokenTiles = decltype(token_tiles)::value;
+    if constexpr (std::is_same_v<T, AnyFormat>) {
+      dispatch_byte_product<kTokenTiles>(layout, function);
+    } else {
+      dispatch<4, 8>(layout.bits, [&](auto bits) {
+        dispatch<1, 2, 4>(layout.block_groups, [&](auto groups) {
+          function.template operator()<
+              BlockProduct<T, decltype(bits)::value, decltype(groups)::value, kTokenTiles>>();
         });
       });
-    });
-  }
+    }
+  });
 }
 
 }  // namespace nybble::gemm

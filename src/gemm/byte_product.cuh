@@ -83,6 +83,7 @@ template <bool kSmallGroups, int kTokenTiles>
 class NibbleProduct : public ByteProductBase<Scheme::kW4A8, kTokenTiles> {
   using Base = ByteProductBase<Scheme::kW4A8, kTokenTiles>;
   using Scales = PairScales<kSmallGroups>;
+  static constexpr int kSpans = kSmallGroups ? 1 : kChunkSpans;  // That are summed as integers.
 
  public:
   using typename Base::Sums;
@@ -97,13 +98,13 @@ class NibbleProduct : public ByteProductBase<Scheme::kW4A8, kTokenTiles> {
     uint32_t a[kChunkSpans][4];
     scales_.decode(a, lane_codes, params);
 #pragma unroll
-    for (int first = 0; first < kChunkSpans; first += Scales::kSpans) {
+    for (int first = 0; first < kChunkSpans; first += kSpans) {
       const float2 scales = scales_.read(params, first);
 #pragma unroll
       for (int i = 0; i < kTokenTiles; ++i) {
         int unscaled[4] = {};
 #pragma unroll
-        for (int span = first; span < first + Scales::kSpans; ++span)
+        for (int span = first; span < first + kSpans; ++span)
           ptx::mma_m16n8k32(unscaled, a[span], this->operand(i, span)[0],
                             this->operand(i, span)[1]);
         Scales::add(sums[i], unscaled, scales);
@@ -117,19 +118,16 @@ class NibbleProduct : public ByteProductBase<Scheme::kW4A8, kTokenTiles> {
 };
 
 /// As `dispatch_product`.
-template <class Function>
-void dispatch_byte_product(const Layout& layout, int tokens, const Function& function) {
-  dispatch<1, 2>(ceil_div(tokens, kMmaTokens), [&](auto token_tiles) {
-    constexpr int kTokenTiles = decltype(token_tiles)::value;
-    dispatch_byte_scheme(layout.scheme, [&]<Scheme kScheme>() {
-      if constexpr (is_in_cores(kScheme)) {
-        function.template operator()<CoreProduct<kScheme, kTokenTiles>>();
-      } else if (layout.block_groups > 1) {
-        function.template operator()<NibbleProduct<true, kTokenTiles>>();
-      } else {
-        function.template operator()<NibbleProduct<false, kTokenTiles>>();
-      }
-    });
+template <int kTokenTiles, class Function>
+void dispatch_byte_product(const Layout& layout, const Function& function) {
+  dispatch_byte_scheme(layout.scheme, [&]<Scheme kScheme>() {
+    if constexpr (is_in_cores(kScheme)) {
+      function.template operator()<CoreProduct<kScheme, kTokenTiles>>();
+    } else if (layout.block_groups > 1) {
+      function.template operator()<NibbleProduct<true, kTokenTiles>>();
+    } else {
+      function.template operator()<NibbleProduct<false, kTokenTiles>>();
+    }
   });
 }
 

@@ -56,7 +56,7 @@ struct DecodePlan {
   float cost = 0;  ///< Roughly microseconds. Good for comparing plans and no more.
 
   int token_tiles() const { return ceil_div(tokens, kMmaTokens); }
-  Slabs x_box() const { return slabs; }  ///< What one copy of x moves.
+  static int x_sharers() { return 1; }  ///< As in BatchPlan.
   int shared_bytes() const { return inbox.end(); }
   void print(std::ostream& stream) const;
 };

@@ -66,6 +66,11 @@ struct Epilogue {
 
   NYBBLE_HD bool has_operands() const { return bias.data != nullptr || residual.data != nullptr; }
 
+  /// With 8-bit activations, a single row is in `scaling` instead.
+  bool has_bias_rows(bool takes_bytes) const {
+    return takes_bytes ? bias.data != nullptr : bias.stride != 0;
+  }
+
   // Steps that need only the values. The two of a gate are adjacent, and its results come first.
 
   template <int kSets>

@@ -7,14 +7,21 @@
 namespace nybble::gemm {
 namespace {
 
-CUtensorMap map_x(const Problem& problem, const Slabs& box, XCopy copy) {
+template <class KernelPlan>
+void map_x(Params<KernelPlan>& params) {
+  const Problem& problem = params.problem;
+  const Slabs& slabs = params.plan.slabs;
   const Rows& rows = problem.x.rows;
   const int64_t bytes = int64_t{problem.x.k} * size_of(rows.dtype);
-  const bool all = copy == XCopy::kAllSlabs;
-  return make_tensor_map(rows.data, 1,
-                         {{all ? kSlabRowBytes : bytes, 1, kSlabRowBytes},
-                          {problem.m, rows.stride * size_of(rows.dtype), box.rows},
-                          {all ? bytes / kSlabRowBytes : 1, kSlabRowBytes, all ? box.count : 1}});
+  const auto tokens = static_cast<int>(std::min<int64_t>(problem.m, slabs.rows));
+  const bool all = bytes % kSlabRowBytes == 0 && (tokens == slabs.rows || slabs.count == 1);
+  if (all) params.x_copy = XCopy::kAllSlabs;
+  params.x_rows = ceil_div(tokens, params.plan.x_sharers());
+  params.x_map =
+      make_tensor_map(rows.data, 1,
+                      {{all ? kSlabRowBytes : bytes, 1, kSlabRowBytes},
+                       {problem.m, rows.stride * size_of(rows.dtype), params.x_rows},
+                       {all ? bytes / kSlabRowBytes : 1, kSlabRowBytes, all ? slabs.count : 1}});
 }
 
 CUtensorMap map_weight(const WeightOperand& weight, int box_tiles) {
@@ -78,10 +85,9 @@ template <class KernelPlan>
 void launch_params(Params<KernelPlan> params, Stream stream) {
   const Problem& problem = params.problem;
   const WeightOperand& weight = problem.weight;
-  const bool is_whole = problem.x.k * size_of(problem.x.rows.dtype) % kSlabRowBytes == 0;
-  if (problem.x.is_direct) params.x_copy = is_whole ? XCopy::kAllSlabs : XCopy::kEachSlab;
+  if (problem.x.is_direct) params.x_copy = XCopy::kEachSlab;
   if constexpr (requires { KernelPlan::kBoxTiles; }) {
-    if (problem.x.is_direct) params.x_map = map_x(problem, params.plan.x_box(), params.x_copy);
+    if (problem.x.is_direct) map_x(params);
     if (weight.layout.is_dense()) params.weight_map = map_weight(weight, KernelPlan::kBoxTiles);
   }
   if constexpr (std::is_same_v<KernelPlan, BatchPlan>) prepare_batch(params);

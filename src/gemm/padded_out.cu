@@ -48,7 +48,7 @@ struct CopyRows {
 int64_t PaddedOut::most_bytes(const Problem& problem, const GpuInfo& gpu) {
   const bool takes_bytes = problem.weight.layout.takes_bytes();
   if (problem.weight.n % (takes_bytes ? 16 : 8) == 0 || !may_pay(problem, gpu)) return 0;
-  const int64_t row_bytes = round_up(problem.weight.n, kTileRows) * int64_t{2};
+  const int64_t row_bytes = round_up(problem.weight.n, kTileRows) * int64_t{takes_bytes ? 4 : 2};
   return std::min((1 + problem.m) * row_bytes, kMostBytes);
 }
 
@@ -58,12 +58,15 @@ PaddedOut::PaddedOut(const Problem& problem, const GpuInfo& gpu, std::span<char>
   const Epilogue& epilogue = problem.epilogue;
   const Rows& out = epilogue.out;
   const int size = size_of(out.dtype);
-  // Of 8-bit products, only the quick epilogue gains. It needs rows that a tensor copy can write.
-  const bool gains = problem.weight.layout.takes_bytes()
-                         ? size <= 2 && !epilogue.has_operands() &&
-                               (epilogue.n * size % 16 != 0 || !out.is_aligned(16 / size))
-                         : !epilogue.vectors && epilogue.bias.stride == 0;
-  if (!gains || epilogue.gate != Gate::kNone || !may_pay(problem, gpu)) return;
+  const bool takes_bytes = problem.weight.layout.takes_bytes();
+  // The quick epilogue of 8-bit products needs rows that a tensor copy can write.
+  const bool is_aligned = takes_bytes && size <= 2 && !epilogue.has_operands()
+                              ? epilogue.n * size % 16 == 0 && out.is_aligned(16 / size)
+                              : epilogue.vectors;
+  // There is room for one row of biases, and the residual shares the results' rows.
+  const bool has_room = !epilogue.has_bias_rows(takes_bytes) &&
+                        (epilogue.residual.data == nullptr || epilogue.residual.dtype == out.dtype);
+  if (is_aligned || !has_room || epilogue.gate != Gate::kNone || !may_pay(problem, gpu)) return;
   row_bytes_ = int64_t{round_up(epilogue.n, kTileRows)} * size;
   const int64_t fit = std::min(kMostBytes / row_bytes_ - 1,
                                (std::ssize(workspace) - row_bytes_) / (row_bytes_ + other_bytes));
@@ -98,7 +101,8 @@ void PaddedOut::copy(const Rows& source, const Rows& target, int64_t rows) const
     cuda_for_each_team(problem_.weight.device, stream_, rows * stretches, 32,
                        CopyRows<Element>{source, target, cols, Divisor(stretches)});
   };
-  size_of(source.dtype) == 1 ? launch(uint8_t{}) : launch(uint16_t{});
+  const int size = size_of(source.dtype);
+  size == 1 ? launch(uint8_t{}) : size == 2 ? launch(uint16_t{}) : launch(uint32_t{});
 }
 
 }  // namespace nybble::gemm

@@ -9,9 +9,6 @@ namespace nybble::gemm {
 template <bool kSmallGroups>
 class PairScales {
  public:
-  /// Products of so many spans are summed as integers, and then scaled.
-  static constexpr int kSpans = kSmallGroups ? 1 : kChunkSpans;
-
   __device__ explicit PairScales(const WeightOperand& weight)
       : weight_(weight), row_(ptx::pinned(ptx::fresh_lane() / kPairLanes * 2)) {}
 

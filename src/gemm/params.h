@@ -10,7 +10,7 @@ namespace nybble::gemm {
 enum class XCopy {
   kGather,    ///< Element by element.
   kEachSlab,  ///< x is direct. Its map is [bytes][m][1], so that a copy stops at k.
-  kAllSlabs,  ///< Also, k is whole slabs. Its map is [128][m][slabs], and one copy fills a slot.
+  kAllSlabs,  ///< Also, it fills whole slabs. Its map is [128][m][slabs]: one copy fills a slot.
 };
 
 /// Whether the batch kernel stores through shared memory, and with which of its loops.
@@ -33,6 +33,7 @@ struct CommonParams {
   Signals signals{};
 
   // On Hopper.
+  int x_rows = 0;  ///< In one copy. It stops at the last token, since zeros past that are slow.
   CUtensorMap x_map{};
   CUtensorMap weight_map{};  ///< Of an unquantized weight.
 };

@@ -212,7 +212,7 @@ __device__ __forceinline__ void multiply_patch(const Params<PortablePlan>& param
                                                ptx::SharedAddress shared, Range tiles, Range tokens,
                                                int warp) {
   const int first = warp * Product::kTiles;
-  Product product(params.plan, params.problem.weight.layout, warp);
+  Product product(params.plan, params.problem.weight, warp);
   typename Product::Sums sums[Product::kTiles] = {};
   for_each_chunk<Product::kSlabs>(params, shared, tiles, tokens, warp, warp < kTeamedWarps / 2,
                                   [&](ptx::SharedAddress stage) {

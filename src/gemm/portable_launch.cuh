@@ -15,14 +15,15 @@ void launch_instance(const Params<PortablePlan>& params, Device device, Stream s
   const auto launch = [&]<class Product>() {
     launch_kernel<portable_kernel<Product>>(shape, params, device, stream);
   };
-  if constexpr (!std::is_same_v<T, AnyFormat>) {
-    if (params.plan.is_wide()) {
-      return dispatch<4, 8>(layout.bits, [&](auto bits) {
-        launch.template operator()<WideProduct<T, decltype(bits)::value>>();
-      });
-    }
+  if (!params.plan.is_wide()) return dispatch_product<T>(layout, params.plan.tokens, launch);
+  if constexpr (std::is_same_v<T, AnyFormat>) {
+    dispatch_byte_product<PortablePlan::kWideTokenTiles>(
+        layout, [&]<class Product>() { launch.template operator()<WideByteProduct<Product>>(); });
+  } else {
+    dispatch<4, 8>(layout.bits, [&](auto bits) {
+      launch.template operator()<WideProduct<T, decltype(bits)::value>>();
+    });
   }
-  dispatch_product<T>(layout, params.plan.tokens, launch);
 }
 
 }  // namespace nybble::gemm

@@ -60,7 +60,7 @@ std::optional<PortablePlan> make_portable_plan(int team_warps, const Layout& lay
 }
 
 std::optional<PortablePlan> make_wide_plan(const Layout& layout, int64_t m, const GpuInfo& gpu) {
-  if (m <= kTeamedTokens || layout.takes_bytes()) return std::nullopt;
+  if (m <= kTeamedTokens) return std::nullopt;
   return make_plan(kTeamedWarps, PortablePlan::kWideTokens, layout, m, gpu);
 }
 

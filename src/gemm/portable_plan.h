@@ -14,6 +14,7 @@ inline constexpr int kPortableStages = 3;
 
 struct PortablePlan {
   static constexpr int kWideTokens = 64;
+  static constexpr int kWideTokenTiles = kWideTokens / kMmaTokens;
   static constexpr int kWideWarpTiles = 2;
 
   Teams teams;
@@ -40,7 +41,7 @@ struct PortablePlan {
 std::optional<PortablePlan> make_portable_plan(int team_warps, const Layout& layout, int64_t m,
                                                const GpuInfo& gpu);
 
-/// The plan with wide patches, for 16-bit x.
+/// The plan with wide patches.
 std::optional<PortablePlan> make_wide_plan(const Layout& layout, int64_t m, const GpuInfo& gpu);
 
 }  // namespace nybble::gemm

@@ -101,8 +101,7 @@ Epilogue make_epilogue(int64_t m, const WeightOperand& weight, const TensorView&
   epilogue.vectors = n % kWidth == 0 && epilogue.bias.is_aligned(kWidth) &&
                      epilogue.out.is_aligned(kWidth / divisor) &&
                      epilogue.residual.is_aligned(kWidth / divisor);
-  const bool has_bias_rows =
-      weight.layout.takes_bytes() ? epilogue.bias.data != nullptr : epilogue.bias.stride != 0;
+  const bool has_bias_rows = epilogue.has_bias_rows(weight.layout.takes_bytes());
   if (weight.layout.takes_bytes() && has_bias_rows) epilogue.vectors = false;
   epilogue.only_bias = options.activation == Activation::kIdentity && divisor == 1 &&
                        !has_bias_rows && !options.residual && !options.final_relu &&

@@ -37,7 +37,7 @@ __device__ __forceinline__ void copy_x(const Params<Plan>& params, RingSlot slot
   }
 
   if (!ptx::elect_one()) return;
-  ptx::mbarrier_expect(slot.full(), slabs.bytes());
+  ptx::mbarrier_expect(slot.full(), Slabs{params.x_rows, slabs.count}.bytes());
   if (params.x_copy == XCopy::kAllSlabs) {
     return ptx::cp_async_tensor(slot.data, &params.x_map, {0, tokens.first, first_slab},
                                 slot.full());
@@ -53,9 +53,9 @@ __device__ __forceinline__ void copy_x(const Params<Plan>& params, RingSlot slot
 __device__ __forceinline__ void copy_half_of_x(const Params<BatchPlan>& params, RingSlot slot,
                                                int slab, int first_token, int side) {
   if (!ptx::elect_one()) return;
-  const int rows_before = side * params.plan.slabs.rows / 2;
+  const int rows_before = side * params.x_rows;
   const bool all = params.x_copy == XCopy::kAllSlabs;
-  ptx::mbarrier_expect(slot.full(), params.plan.slabs.bytes());
+  ptx::mbarrier_expect(slot.full(), 2 * params.x_rows * kSlabRowBytes);
   ptx::cp_async_tensor_to_pair(
       slot.data + rows_before * kSlabRowBytes, &params.x_map,
       {all ? 0 : slab * kSlabRowBytes, first_token + rows_before, all ? slab : 0}, slot.full());
