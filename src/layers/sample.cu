@@ -34,7 +34,11 @@ class ClusterTeam {
   __device__ ClusterTeam(Memory& memory, int blocks) : memory_(memory), blocks_(blocks) {
     for (int digit = threadIdx.x; digit < kDigits; digit += kThreads)
       memory.own_amounts[digit] = memory.amounts[0][digit] = memory.amounts[1][digit] = 0;
-    if (blocks > 1 && threadIdx.x < 2) ptx::mbarrier_init(barrier(threadIdx.x), 1);
+    // synccheck loses track of these barriers if two lanes start them just before `meet`.
+    if (blocks > 1 && threadIdx.x == 0) {
+      for (int turn : {0, 1}) ptx::mbarrier_init(barrier(turn), 1);
+    }
+    __syncthreads();
     meet();
   }
 
