@@ -119,16 +119,12 @@ __device__ __forceinline__ void multiply_e4m3(const BatchBlock<Shape>& block, in
   }
 }
 
-/// For w4a8. The integer sums of each group, of `kSpans` spans, are scaled into fp32. Small groups
-/// go in parts of 64 tokens, and each is scaled while the tensor cores work on the next.
+/// For w4a8. The integer sums of each group, of `kSpans` spans, are scaled into fp32.
 template <int kSpans, class Shape>
 __device__ __forceinline__ void multiply_nibbles(const BatchBlock<Shape>& block, int warp,
                                                  typename Shape::Sums& sums, RingCursor& ring,
                                                  int chunks) {
   static_assert(Shape::kWarpTiles == 1);
-  constexpr int kTokens = Shape::kSmallGroups ? smaller(Shape::kTokens, 64) : Shape::kTokens;
-  constexpr int kGroupParts = Shape::kTokens / kTokens;
-  constexpr int kParts = kChunkSpans / kSpans * kGroupParts;
   using Scales = PairScales<Shape::kSmallGroups>;
   using Operands = uint32_t[kChunkSpans][4];
   const Scales scales(block.problem.weight);
@@ -149,27 +145,18 @@ __device__ __forceinline__ void multiply_nibbles(const BatchBlock<Shape>& block,
   const auto step = [&](const Operands& a, Operands& next_a) {
     const RingSlot slot = next;
     --chunks;
-    int fresh[2][kTokens / 2];
-    const auto start = [&](int part) {
-      start_spans<Int8, kSpans>(
-          fresh[part % 2], [&](int i) -> auto& { return a[i]; },
-          slot.data + part % kGroupParts * kTokens * kSlabRowBytes, part / kGroupParts * kSpans);
-    };
-    start(0);
-    float2 pair;
 #pragma unroll
-    for (int part = 0; part < kParts; ++part) {
-      const bool is_last = part == kParts - 1;
-      if (!is_last) start(part + 1);
-      if (part % kGroupParts == 0)
-        pair = scales.read(slot.data + params, part / kGroupParts * kSpans);
+    for (int span = 0; span < kChunkSpans; span += kSpans) {
+      const bool is_last = span + kSpans == kChunkSpans;
+      int fresh[Shape::kTokens / 2];
+      start_spans<Int8, kSpans>(fresh, [&](int i) -> auto& { return a[i]; }, slot.data, span);
+      const float2 pair = scales.read(slot.data + params, span);
       if (is_last && chunks > 0) next = ring.take_full();
       if (is_last) decode(next_a);
-      is_last ? ptx::wgmma_wait<0>() : ptx::wgmma_wait<1>();
-      ptx::wgmma_hold(fresh[part % 2]);
+      ptx::wgmma_wait<0>();
+      ptx::wgmma_hold(fresh);
       if (is_last) block.release(slot);
-      Scales::add(sums[0] + part % kGroupParts * kTokens / 2, fresh[part % 2], pair);
-      if (!is_last) ptx::wgmma_wait_after(sums[0][(part % kGroupParts + 1) * kTokens / 2 - 1]);
+      Scales::add(sums[0], fresh, pair);
     }
   };
   Operands a[2];

@@ -48,7 +48,7 @@ struct CopyRows {
 int64_t PaddedOut::most_bytes(const Problem& problem, const GpuInfo& gpu) {
   const bool takes_bytes = problem.weight.layout.takes_bytes();
   if (problem.weight.n % (takes_bytes ? 16 : 8) == 0 || !may_pay(problem, gpu)) return 0;
-  const int64_t row_bytes = round_up(problem.weight.n, kTileRows) * int64_t{takes_bytes ? 4 : 2};
+  const int64_t row_bytes = round_up(problem.weight.n, kTileRows) * int64_t{2};
   return std::min((1 + problem.m) * row_bytes, kMostBytes);
 }
 
@@ -58,9 +58,10 @@ PaddedOut::PaddedOut(const Problem& problem, const GpuInfo& gpu, std::span<char>
   const Epilogue& epilogue = problem.epilogue;
   const Rows& out = epilogue.out;
   const int size = size_of(out.dtype);
+  if (size > 2) return;  // Copying those costs more than it saves.
   const bool takes_bytes = problem.weight.layout.takes_bytes();
   // The quick epilogue of 8-bit products needs rows that a tensor copy can write.
-  const bool is_aligned = takes_bytes && size <= 2 && !epilogue.has_operands()
+  const bool is_aligned = takes_bytes && !epilogue.has_operands()
                               ? epilogue.n * size % 16 == 0 && out.is_aligned(16 / size)
                               : epilogue.vectors;
   // There is room for one row of biases, and the residual shares the results' rows.
@@ -101,8 +102,7 @@ void PaddedOut::copy(const Rows& source, const Rows& target, int64_t rows) const
     cuda_for_each_team(problem_.weight.device, stream_, rows * stretches, 32,
                        CopyRows<Element>{source, target, cols, Divisor(stretches)});
   };
-  const int size = size_of(source.dtype);
-  size == 1 ? launch(uint8_t{}) : size == 2 ? launch(uint16_t{}) : launch(uint32_t{});
+  size_of(source.dtype) == 1 ? launch(uint8_t{}) : launch(uint16_t{});
 }
 
 }  // namespace nybble::gemm
